@@ -1,0 +1,54 @@
+# Every target does the set-up that it needs. Options:
+#   PYTHON=/path/to/python3.12   the interpreter for .venv, if the search finds none
+#   LEVATTN_CUDA=AUTO|ON|OFF     build the GPU kernels: if nvcc is found, or fail, or never
+#   EXTRAS=dev,cuda              `cuda` adds JAX's CUDA plugin; the default where there is a GPU
+
+VENV := .venv
+BIN := $(VENV)/bin
+export LEVATTN_CUDA ?= AUTO
+COMMA := ,
+EXTRAS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),dev$(COMMA)cuda,dev)
+
+# The options are in the name, so changing one installs again.
+INSTALLED := $(VENV)/.installed-$(LEVATTN_CUDA)-$(subst $(COMMA),-,$(EXTRAS))
+NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+
+# uv installs Levanter's 170 dependencies several times as fast as pip, but ignores pip.conf.
+PIP_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+
+.PHONY: install demo test test-selection lint format
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/python -m levattn.demo configs/demo.yaml
+
+test: install
+	$(BIN)/python -m pytest
+
+test-selection: install
+	$(BIN)/python -m pytest tests/test_selection.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	python="$$(scripts/find-python)" && "$$python" -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+# No build isolation: its paths change each time, and every build would start from nothing.
+$(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/uv
+	$(PIP_INSTALL) scikit-build-core pybind11 jaxlib cmake ninja
+	@echo "Installing Levanter and building levattn. The CUDA kernels take a few minutes."
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation \
+		--reinstall-package levattn --editable ".[$(EXTRAS)]"
+	rm -f $(VENV)/.installed-*
+	touch $@

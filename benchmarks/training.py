@@ -1,0 +1,226 @@
+"""Time real Levanter training under several attention backends, and compare the loss curves.
+
+    python benchmarks/training.py
+    python benchmarks/training.py --config configs/demo.yaml stock:10 reference:10
+
+Each variant is a run of `levanter.main.train_lm` in its own process, with the same seed, data and
+schedule. levattn need not be installed: PYTHONPATH=src will do.
+"""
+
+import argparse
+import copy
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from levattn import checkpoint_names
+from levattn.demo import corpus
+from levattn.demo.trainer import Trainer, TrainingFailed, load_config
+
+DEFAULT_CONFIG = Path(__file__).resolve().parents[1] / "configs" / "llama_900m.yaml"
+DEFAULT_VARIANTS = ["stock:10", "flash:50", "flash+saved:10", "reference:50"]
+BACKENDS = ["stock", "auto", "flash", "cudnn", "reference", "levanter"]
+OPTIONS = ["saved", "deterministic"]
+WARM_UP_STEPS = 2  # the first compiles, and the second may still be loading kernels
+
+
+@dataclass(frozen=True)
+class Variant:
+    backend: str
+    options: tuple[str, ...]
+    steps: int
+
+    @property
+    def name(self) -> str:
+        return "+".join([self.backend, *self.options])
+
+
+@dataclass
+class Result:
+    name: str
+    losses: list[float] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    wall_seconds: float = 0.0
+    decisions: list[str] = field(default_factory=list)
+    error: str | None = None
+    median_seconds: float | None = None
+    speed_up: float | None = None
+    max_loss_difference: float | None = None
+    mean_loss_difference: float | None = None
+
+
+def parse_variant(text: str) -> Variant:
+    name, _, steps = text.partition(":")
+    backend, *options = name.split("+")
+    if backend not in BACKENDS:
+        raise argparse.ArgumentTypeError(f"{backend!r} is not one of {', '.join(BACKENDS)}")
+    for option in options:
+        if option not in OPTIONS:
+            raise argparse.ArgumentTypeError(f"{option!r} is not one of {', '.join(OPTIONS)}")
+    if not steps.isdecimal() or int(steps) <= WARM_UP_STEPS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} needs a count of more than {WARM_UP_STEPS} steps, as in {name}:10"
+        )
+    return Variant(backend, tuple(options), int(steps))
+
+
+def configure(base: dict[str, Any], variant: Variant, schedule_steps: int) -> dict[str, Any]:
+    config = copy.deepcopy(base)
+    config.pop("attention_backend", None)
+    config.pop("attention_deterministic", None)
+    if variant.backend != "stock":
+        config["attention_backend"] = variant.backend
+    if "deterministic" in variant.options:
+        config["attention_deterministic"] = True
+    if "saved" in variant.options:
+        names = [checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP]
+        config["model"]["gradient_checkpointing"] = {"save_block_internals": names}
+    config["trainer"] |= {
+        # We stop every run before its end, where Levanter always writes a checkpoint.
+        "num_train_steps": schedule_steps + 1,
+        # Shared, so that the matrix products are tuned once and are the same in every variant.
+        "jax_compilation_cache_dir": "runs/compiled",
+    }
+    return config
+
+
+def measure(trainer: Trainer, config: dict[str, Any], variant: Variant) -> Result:
+    result = Result(variant.name)
+    start = time.perf_counter()
+    try:
+        for step in trainer.train(config):
+            result.losses.append(step.loss)
+            result.step_seconds.append(step.seconds)
+            if len(result.losses) == variant.steps:
+                result.median_seconds = statistics.median(result.step_seconds[WARM_UP_STEPS:])
+                break
+    except TrainingFailed as error:
+        result.error = str(error)
+    result.wall_seconds = time.perf_counter() - start
+    result.decisions = trainer.decisions()
+    return result
+
+
+def run(config: Path, variants: list[Variant], root: Path) -> list[Result]:
+    """The variants' results, up to the first that fails."""
+    # Levanter would time a sweep of cross-entropy block sizes at the start of every GPU run.
+    os.environ.setdefault("LEVANTER_PALLAS_CE_AUTOTUNE_ON_MISS", "0")
+    base = load_config(config)
+    schedule_steps = max(base["trainer"]["num_train_steps"], *(v.steps for v in variants))
+    results = []
+    with ExitStack() as stack:
+        trainers = [stack.enter_context(Trainer(root, launcher=True)) for _ in variants]
+        corpus.prepare(root)
+        for variant, trainer in zip(variants, trainers, strict=True):
+            with trainer:  # leaving ends the process, which frees the GPU for the next
+                result = measure(trainer, configure(base, variant, schedule_steps), variant)
+            results.append(result)
+            report_progress(result)
+            if result.error:
+                break
+    return results
+
+
+def report_progress(result: Result) -> None:
+    outcome = result.error or f"{result.median_seconds:.4f} s a step"
+    lines = [f"{result.name} took {result.wall_seconds:.0f} s: {outcome}", *result.decisions]
+    print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def compare(results: list[Result]) -> str | None:
+    """Fill in the speed-ups and loss differences. Returns the variant that losses are held to."""
+    finished = {result.name: result for result in results if result.median_seconds}
+    if not finished:
+        return None
+    yardstick = finished.get("reference") or finished.get("stock") or next(iter(finished.values()))
+    for result in finished.values():
+        if "stock" in finished:
+            result.speed_up = finished["stock"].median_seconds / result.median_seconds
+        if result is not yardstick:
+            gaps = [abs(a - b) for a, b in zip(result.losses, yardstick.losses, strict=False)]
+            result.max_loss_difference = max(gaps)
+            result.mean_loss_difference = statistics.mean(gaps)
+    return yardstick.name
+
+
+def card_name() -> str:
+    """Asks nvidia-smi, since asking JAX would hold GPU memory that the children need."""
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        names = subprocess.run(query, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        names = ""
+    on_gpu = names.strip() and os.environ.get("JAX_PLATFORMS") != "cpu"
+    return ", ".join(names.strip().splitlines()) if on_gpu else f"{os.cpu_count()} CPU cores"
+
+
+def table(results: list[Result], yardstick: str | None) -> str:
+    def cell(value: float | None, spec: str) -> str:
+        return "-" if value is None else format(value, spec)
+
+    rows = [["variant", "steps", "step (s)", "x stock", "first loss", "last loss"]]
+    rows[0] += [f"max gap to {yardstick}", "mean gap"]
+    for result in results:
+        if result.median_seconds:
+            rows.append(
+                [
+                    result.name,
+                    str(len(result.losses)),
+                    cell(result.median_seconds, ".4f"),
+                    cell(result.speed_up, ".2f"),
+                    cell(result.losses[0], ".4f"),
+                    cell(result.losses[-1], ".4f"),
+                    cell(result.max_loss_difference, ".1e"),
+                    cell(result.mean_loss_difference, ".1e"),
+                ]
+            )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "variants",
+        nargs="*",
+        type=parse_variant,
+        metavar="BACKEND[+OPTION]:STEPS",
+        help=f"backends: {', '.join(BACKENDS)}. Options: {', '.join(OPTIONS)}. "
+        f"Default: {' '.join(DEFAULT_VARIANTS)}",
+    )
+    parser.add_argument("--config", type=Path, default=DEFAULT_CONFIG)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every step to FILE")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep data and compiled steps here, for reuse"
+    )
+    options = parser.parse_args()
+    if not options.config.is_file():
+        parser.error(f"there is no file {options.config}")
+    variants = options.variants or [parse_variant(text) for text in DEFAULT_VARIANTS]
+
+    with tempfile.TemporaryDirectory(prefix="levattn-training-") as scratch:
+        root = options.keep or Path(scratch)
+        root.mkdir(parents=True, exist_ok=True)
+        results = run(options.config, variants, root)
+
+    yardstick, card = compare(results), card_name()
+    if yardstick:
+        print(f"\n{options.config.name} on {card}\n{table(results, yardstick)}")
+    if options.json:
+        report = {"config": options.config.name, "card": card, "losses_compared_to": yardstick}
+        options.json.write_text(json.dumps(report | {"variants": [asdict(r) for r in results]}))
+    sys.exit(any(result.error for result in results))
+
+
+if __name__ == "__main__":
+    main()

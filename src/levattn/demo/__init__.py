@@ -1,0 +1,1 @@
+"""Offline Levanter training on Python's standard library, for the demo, tests and benchmarks."""

@@ -1,0 +1,48 @@
+"""Train a config on Python's standard library, and show levattn's decision and the loss.
+
+    python -m levattn.demo configs/demo.yaml [--attention_backend reference ...]
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from levattn.demo import corpus
+from levattn.demo.trainer import MAIN, Trainer, TrainingFailed, load_config
+
+_REPORT_EVERY = 5
+
+
+def _show_training(trainer: Trainer, config: Path) -> None:
+    losses = []
+    for step in trainer.train(load_config(config)):
+        if not losses:
+            print(*trainer.decisions(), sep="\n", end="\n\n")
+        losses.append(step.loss)
+        if step.number % _REPORT_EVERY == 0:
+            print(f"step {step.number:3}  loss {step.loss:.3f}  {step.seconds:6.2f} s", flush=True)
+    if losses:
+        print(f"\nIn {len(losses)} steps the loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m levattn.demo", description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="passed on to Levanter")
+    options = parser.parse_args()
+    if not options.config.is_file():
+        parser.error(f"there is no file {options.config}. Try configs/demo.yaml")
+
+    print(f"Training {options.config} with python -m {MAIN}\n", flush=True)
+    with tempfile.TemporaryDirectory(prefix="levattn-demo-") as folder:
+        corpus.prepare(Path(folder))
+        with Trainer(Path(folder), launcher=False, arguments=options.overrides) as trainer:
+            try:
+                _show_training(trainer, options.config)
+            except TrainingFailed as error:
+                sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
