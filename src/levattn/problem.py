@@ -1,6 +1,9 @@
 """What an attention call asks for: everything that is known at trace time, and no arrays."""
 
+import math
 from dataclasses import dataclass
+
+from jax.lax import PrecisionLike
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,14 +31,44 @@ class Problem:
     packed: bool = False
     """The call has segment ids."""
     has_mask: bool = False
+    mask_per_head: bool = False
+    """The explicit mask differs between heads."""
     has_bias: bool = False
     has_sinks: bool = False
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     deterministic: bool = False
     """Repeats of the backward pass must give equal bits."""
+    precision: PrecisionLike = None
+    """Of the matrix products. Always None for 16-bit inputs, whose products it cannot change."""
 
     @property
     def group(self) -> int:
         """Query heads for each key head. Query head h reads key head h // group."""
         return self.heads // self.kv_heads
+
+    def __str__(self) -> str:
+        words = [
+            self.dtype,
+            f"q[{self.batch},{self.q_len},{self.heads},{self.head_size}]",
+            f"kv_heads={self.kv_heads}",
+        ]
+        details = {
+            f"kv_len={self.kv_len}": self.kv_len != self.q_len,
+            f"value_size={self.value_size}": self.value_size != self.head_size,
+            f"scale={self.scale:g}": not math.isclose(self.scale, self.head_size**-0.5),
+            "causal": self.causal,
+            "offset": self.shifted,
+            f"window={self.window}": self.window is not None,
+            f"bidirectional_window={self.bidirectional_window}": (
+                self.bidirectional_window is not None
+            ),
+            "packed": self.packed,
+            "mask": self.has_mask,
+            "bias": self.has_bias,
+            "sinks": self.has_sinks,
+            f"soft_cap={self.soft_cap}": self.soft_cap is not None,
+            f"dropout={self.dropout_rate:g}": self.dropout_rate > 0,
+            "deterministic": self.deterministic,
+        }
+        return " ".join(words + [text for text, present in details.items() if present])

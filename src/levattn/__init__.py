@@ -1,0 +1,32 @@
+"""Fast, exact attention for Levanter and for plain JAX arrays.
+
+The exports load on first use, so importing the package imports neither JAX nor Levanter and
+succeeds whatever is wrong with the install.
+"""
+
+import importlib
+
+TYPE_CHECKING = False  # type checkers know the name, and importing `typing` slows start-up
+if TYPE_CHECKING:
+    from levattn.api import attention, enable
+    from levattn.request import AttentionBackend
+    from levattn.selection import BackendUnavailableError
+
+__all__ = ["AttentionBackend", "BackendUnavailableError", "attention", "enable"]
+
+_HOMES = {
+    "AttentionBackend": "levattn.request",
+    "BackendUnavailableError": "levattn.selection",
+    "attention": "levattn.api",
+    "enable": "levattn.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'levattn' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

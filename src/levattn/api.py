@@ -1,0 +1,97 @@
+"""The public functions."""
+
+import jax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from levattn import arguments, dispatch, request
+from levattn.arguments import SegmentIds
+from levattn.request import RequestLike
+
+
+def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> None:
+    """Does what the YAML keys `attention_backend` and `attention_deterministic` do.
+
+    It may be called again; jitted functions then trace anew. It touches no device.
+    """
+    from levattn import plugin  # only those who call `enable` need it
+
+    if not isinstance(deterministic, bool):
+        raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
+    request.set_settings(request.Settings(request.parse(backend), deterministic))
+    plugin.activate()
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    causal: bool = False,
+    causal_offset: ArrayLike | None = None,
+    window: int | None = None,
+    bidirectional_window: int | None = None,
+    segment_ids: SegmentIds | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    deterministic: bool | None = None,
+    precision: PrecisionLike = None,
+    backend: RequestLike | None = None,
+) -> jax.Array:
+    """Attention in this order: scale, add bias, soft cap, mask, softmax, dropout.
+
+    Query i sees key j when every mask argument allows it. A query that sees no key gives zero
+    output and zero gradient. Scores and softmax are computed in at least float32.
+
+    Args:
+        q: [batch, q_len, heads, size].
+        k: [batch, kv_len, kv_heads, size]. `kv_heads` divides `heads`. Cast to q's dtype.
+        v: [batch, kv_len, kv_heads, value_size]. Cast to q's dtype.
+        causal: Allows j <= i + causal_offset.
+        causal_offset: An int or a [batch] array, which may be traced. It moves no window.
+        window: Allows i - window < j <= i, even without `causal`.
+        bidirectional_window: Allows |i - j| <= bidirectional_window.
+        segment_ids: [batch, length] ints, or a (query, key) tuple. Allows equal ids.
+        mask: Booleans that broadcast to [batch, heads, q_len, kv_len]. Allows True.
+        bias: Floats that broadcast to the same shape.
+        scale: Multiplies q.k; 1 / sqrt(size) by default.
+        soft_cap: Turns a score s into soft_cap * tanh(s / soft_cap).
+        sinks: [heads] logits that join the softmax's denominator, neither scaled nor capped.
+        dropout_rate: The share of attention weights to drop.
+        dropout_key: A JAX random key, needed when the rate is not 0.
+        deterministic: Repeats must give equal gradient bits. None means as enabled. XLA's
+            determinism flags turn it on in any case.
+        precision: Of the matrix products of float32 inputs, as in `jax.numpy.einsum`.
+        backend: A name or an ordered list of names. None means the enabled one, else auto.
+
+    Returns:
+        [batch, q_len, heads, value_size], in q's dtype.
+
+    Raises:
+        BackendUnavailableError: No requested backend can serve the call. Raised while tracing.
+    """
+    problem, operands = arguments.normalise(
+        q,
+        k,
+        v,
+        causal=causal,
+        causal_offset=causal_offset,
+        window=window,
+        bidirectional_window=bidirectional_window,
+        segment_ids=segment_ids,
+        mask=mask,
+        bias=bias,
+        scale=scale,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        deterministic=deterministic,
+        precision=precision,
+    )
+    return dispatch.run(dispatch.decide(problem, backend), problem, operands)

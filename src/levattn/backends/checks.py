@@ -1,0 +1,35 @@
+"""Objections that more than one backend raises."""
+
+from collections.abc import Iterator
+
+from levattn.environment import Environment
+from levattn.objection import Objection
+from levattn.problem import Problem
+
+USE_AUTO = "use attention_backend: auto or reference"
+"""The fix when nothing but another backend will do."""
+
+
+def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
+    if environment.platform != "cuda":
+        yield Objection(
+            f"needs an NVIDIA GPU, got platform {environment.platform}",
+            'run on one, with JAX\'s CUDA plugin (pip install "jax[cuda13]")',
+        )
+
+
+def sixteen_bits(problem: Problem) -> Iterator[Objection]:
+    if problem.dtype not in ("bfloat16", "float16"):
+        yield Objection(
+            f"needs bfloat16 or float16, got {problem.dtype}",
+            "set trainer.mp to p=f32,c=bfloat16",
+        )
+
+
+def sizes_up_to(limit: int, problem: Problem) -> Iterator[Objection]:
+    for name, size in (("head size", problem.head_size), ("value size", problem.value_size)):
+        if size > limit:
+            yield Objection(
+                f"needs a {name} of at most {limit}, got {size}",
+                f"use more and smaller heads, or {USE_AUTO}",
+            )

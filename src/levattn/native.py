@@ -1,0 +1,63 @@
+"""The compiled module, which may be absent or broken without harm to the rest."""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal
+
+import jax
+
+_NAME = "levattn._native"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    """What the compiled module was built with."""
+
+    cuda: bool
+    architectures: tuple[str, ...] = ()
+    """Such as ("90a",)."""
+    toolkit: str = ""
+    """The CUDA toolkit's version, such as "13.0"."""
+    ffi_version: tuple[int, int] = (0, 0)
+    jaxlib: str = ""
+    """The release whose FFI headers it was compiled against."""
+
+
+@dataclass(frozen=True)
+class LoadFailure:
+    absent: bool
+    """There is no such module, as opposed to one that does not load."""
+    error: str
+
+
+def module() -> ModuleType:
+    """Raises if it does not load; `load` reports that as a value."""
+    return importlib.import_module(_NAME)
+
+
+@functools.cache
+def load() -> Build | LoadFailure:
+    try:
+        info = module().build_info()
+        major, minor = info["ffi_version"]
+        return Build(
+            cuda=info["cuda"],
+            architectures=tuple(info["architectures"]),
+            toolkit=info["toolkit"],
+            ffi_version=(major, minor),
+            jaxlib=info["jaxlib"],
+        )
+    except Exception as error:  # a damaged extension can raise anything
+        absent = isinstance(error, ModuleNotFoundError) and error.name == _NAME
+        return LoadFailure(absent, f"{type(error).__name__}: {error}")
+
+
+@functools.cache
+def register() -> None:
+    """Makes the module's handlers known to XLA. Only the first call does anything."""
+    platforms: tuple[Literal["CUDA", "cpu"], ...] = ("CUDA", "cpu")
+    for platform in platforms:
+        for name, capsule in module().handlers(platform).items():
+            jax.ffi.register_ffi_target(name, capsule, platform=platform)

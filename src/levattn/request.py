@@ -1,0 +1,95 @@
+"""What the user asked for: which backends, in which order, and whether bits must repeat."""
+
+import difflib
+import enum
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+
+
+class AttentionBackend(enum.StrEnum):
+    AUTO = "auto"
+    """The best backend that can serve the call."""
+    FLASH = "flash"
+    """levattn's compiled kernel."""
+    CUDNN = "cudnn"
+    """NVIDIA's fused attention, through JAX."""
+    REFERENCE = "reference"
+    """Blockwise attention in plain JAX: every feature, on any device."""
+    LEVANTER = "levanter"
+    """Levanter's own dispatch, untouched."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The backends to try, best first."""
+
+    backends: tuple[AttentionBackend, ...]
+
+    def __str__(self) -> str:
+        names = ", ".join(self.backends)
+        return names if len(self.backends) == 1 else f"[{names}]"
+
+
+AUTO = Request((AttentionBackend.AUTO,))
+
+RequestLike = Request | str | Sequence[str]
+
+_VALID = ", ".join(AttentionBackend)
+
+
+def parse(value: RequestLike) -> Request:
+    """Reads a name, a list of names or "flash,cudnn". Case and stray spaces do not matter."""
+    if isinstance(value, Request):
+        return value
+    if isinstance(value, str):
+        listed = value.strip().removeprefix("[").removesuffix("]")
+        names: Sequence[object] = [name for name in listed.split(",") if name.strip()]
+    elif isinstance(value, Sequence):
+        names = value
+    else:
+        names = [value]
+    if not names:
+        raise ValueError(f"The attention backend is empty ({value!r}). Name one of: {_VALID}.")
+    return Request(tuple(dict.fromkeys(_parse_name(name) for name in names)))
+
+
+def _parse_name(name: object) -> AttentionBackend:
+    if not isinstance(name, str):
+        raise ValueError(f"An attention backend is a name, got {name!r}. Valid names: {_VALID}.")
+    cleaned = name.strip().lower()
+    if cleaned in AttentionBackend:
+        return AttentionBackend(cleaned)
+    close = difflib.get_close_matches(cleaned, [backend.value for backend in AttentionBackend], 1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise ValueError(f"Unknown attention backend {name.strip()!r}.{hint} Valid names: {_VALID}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `levattn.enable` set. With no request, Levanter's calls are left alone."""
+
+    request: Request | None = None
+    deterministic: bool = False
+
+
+# Part of every jit cache key. A plain global would leave cached traces on the old backend.
+_settings = jax.make_user_context(Settings())
+
+
+def settings() -> Settings:
+    return _settings.value
+
+
+def set_settings(new: Settings) -> None:
+    """For every thread, from now on."""
+    _settings.set_global(new)
+
+
+@contextmanager
+def using(new: Settings) -> Iterator[None]:
+    """For this thread, within the block."""
+    with _settings(new):
+        yield

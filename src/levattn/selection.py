@@ -1,0 +1,87 @@
+"""Chooses a backend. A pure function: it touches no device, and logs and raises nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from levattn.backends import BACKENDS
+from levattn.environment import Environment
+from levattn.objection import Objection
+from levattn.problem import Problem
+from levattn.request import AttentionBackend, Request
+
+
+class BackendUnavailableError(ValueError):
+    """None of the requested backends can serve the call. The message gives every reason."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    problem: Problem
+    environment: Environment
+    request: Request
+    backend: AttentionBackend | None
+    """Never AUTO. None when every candidate objects."""
+    passed_over: tuple[tuple[AttentionBackend, Objection], ...]
+    """Every objection of every candidate that ranks above `backend`."""
+
+    def __str__(self) -> str:
+        call = f"{self.problem} on {self.environment.device}"
+        if self.backend is None:
+            headline = f"levattn: attention backend {self.request} cannot serve {call}"
+        else:
+            headline = f"levattn: using {self.backend} for {call}"
+        reasons = [f"  {backend}: {objection}" for backend, objection in self.passed_over]
+        return "\n".join([headline, *reasons])
+
+
+def select(
+    problem: Problem,
+    environment: Environment,
+    request: Request,
+    *,
+    from_levanter: bool = False,
+    objections: Sequence[Objection] = (),
+) -> Decision:
+    """The first candidate with no objection to the call's forward or backward pass.
+
+    Only a call that came `from_levanter` can be handed back to it. `objections` are the caller's
+    own, such as an argument that `Problem` cannot express; they count against all our backends.
+    """
+    passed_over: list[tuple[AttentionBackend, Objection]] = []
+    for backend in _candidates(request, environment, from_levanter):
+        if backend is AttentionBackend.LEVANTER:
+            found = [] if from_levanter else [_NOT_FROM_LEVANTER]
+        else:
+            found = [*objections, *BACKENDS[backend].objections(problem, environment)]
+        if not found:
+            return Decision(problem, environment, request, backend, tuple(passed_over))
+        passed_over += [(backend, objection) for objection in found]
+    return Decision(problem, environment, request, None, tuple(passed_over))
+
+
+_NOT_FROM_LEVANTER = Objection(
+    "serves only calls made by a Levanter model, got plain arrays",
+    'pass backend="auto" to levattn.attention',
+)
+
+
+def _candidates(
+    request: Request, environment: Environment, from_levanter: bool
+) -> list[AttentionBackend]:
+    candidates = []
+    for backend in request.backends:
+        if backend is AttentionBackend.AUTO:
+            candidates += _ranking(environment, from_levanter)
+        else:
+            candidates.append(backend)
+    return list(dict.fromkeys(candidates))
+
+
+def _ranking(environment: Environment, from_levanter: bool) -> list[AttentionBackend]:
+    """What `auto` stands for, best first."""
+    ours = [AttentionBackend.FLASH, AttentionBackend.CUDNN, AttentionBackend.REFERENCE]
+    if not from_levanter:
+        return ours
+    if environment.platform == "tpu":
+        return [AttentionBackend.LEVANTER]  # it has a fused TPU kernel and we have none
+    return [*ours, AttentionBackend.LEVANTER]  # reached only through the caller's objections
