@@ -1,0 +1,46 @@
+# Builds levattn._native. Each switch is a define (-DNAME=...) or an environment variable:
+#   LEVATTN_CUDA=AUTO|ON|OFF   build the GPU kernels if nvcc is found, or fail without it, or never
+cmake_minimum_required(VERSION 3.25)
+project(levattn LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib.version as v, os; print(v.__version__, os.path.dirname(v.__file__), sep=';')"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+list(POP_FRONT jaxlib jaxlib_version jaxlib_directory)
+
+pybind11_add_module(_native NO_EXTRAS csrc/module.cc csrc/arguments.cc)
+target_include_directories(_native PRIVATE csrc)
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_directory}/include")
+target_compile_definitions(_native PRIVATE LEVATTN_JAXLIB="${jaxlib_version}")
+install(TARGETS _native LIBRARY DESTINATION levattn)
+
+if(NOT DEFINED LEVATTN_CUDA)
+  set(LEVATTN_CUDA "$ENV{LEVATTN_CUDA}")
+endif()
+string(TOUPPER "${LEVATTN_CUDA}" cuda)
+if(NOT cuda MATCHES "^(AUTO|ON|OFF|)$")
+  message(FATAL_ERROR "LEVATTN_CUDA is '${LEVATTN_CUDA}'. Fix: set it to AUTO, ON or OFF.")
+endif()
+
+if(NOT cuda STREQUAL "OFF")
+  include(CheckLanguage)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # look again: nvcc may have been installed since
+  endif()
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    include(csrc/cuda/kernels.cmake)
+  elseif(cuda STREQUAL "ON")
+    message(FATAL_ERROR "LEVATTN_CUDA is ON, but no working nvcc was found. "
+                        "Fix: put nvcc on PATH or name it in CUDACXX.")
+  else()
+    message(WARNING "No working nvcc was found, so levattn is built without its GPU kernels.")
+  endif()
+endif()

@@ -1,0 +1,118 @@
+#include "cuda/handlers.h"
+
+#include "arguments.h"
+#include "cuda/launch.h"
+
+namespace levattn::cuda {
+namespace {
+
+using In = ffi::AnyBuffer;
+using Out = ffi::Result<ffi::AnyBuffer>;
+
+void check_head_sizes(const Shape& shape) {
+  for (const int size : {shape.head_size, shape.value_size}) {
+    // The copy engine wants rows that are a multiple of 16 bytes apart.
+    if (size % 8 || size > hopper::kMaxHeadSize) {
+      throw std::invalid_argument("a head size must be a multiple of 8 up to 256, got " +
+                                  std::to_string(size));
+    }
+  }
+}
+
+ffi::Error run_plan(cudaStream_t stream, In band, In q_ids, In kv_ids, Out q_spans, Out kv_spans,
+                    Out scattered, Out workspace) {
+  return reporting_errors([&] {
+    PlanArrays a;
+    a.batch = scattered->element_count();
+    a.q_len = axis(*q_spans, "q_spans", -2);
+    a.kv_len = axis(*kv_spans, "kv_spans", -2);
+    const int64_t batch = a.batch, queries = batch * a.q_len, keys = batch * a.kv_len;
+    a.band = data<int>(band, "band", ffi::S32, 2 * batch);
+    a.q_ids = optional_data<int>(q_ids, "q_ids", ffi::S32, queries);
+    a.kv_ids = data<int>(kv_ids, "kv_ids", ffi::S32, a.q_ids ? keys : 0);
+    a.q_spans = data<Span>(*q_spans, "q_spans", ffi::S32, 2 * queries);
+    a.kv_spans = data<Span>(*kv_spans, "kv_spans", ffi::S32, 2 * keys);
+    a.scattered = data<int>(*scattered, "scattered", ffi::S32, batch);
+    const size_t bytes = a.q_ids ? plan_workspace_bytes(a.batch, a.q_len, a.kv_len) : 0;
+    plan(a, workspace_data(*workspace, bytes), stream);
+  });
+}
+
+ffi::Error run_forward(cudaStream_t stream, CallAttributes attributes, In q, In k, In v, In q_spans,
+                       In kv_spans, In scattered, In q_ids, In kv_ids, In seeds, In sinks, Out out,
+                       Out lse, Out workspace) {
+  return reporting_errors([&] {
+    const Call call =
+        read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
+    check_head_sizes(call.shape);
+    hopper::forward(call, read_forward_arrays(call, sinks, *out, *lse),
+                    workspace_data(*workspace, hopper::kForwardWorkspaceBytes), stream);
+  });
+}
+
+ffi::Error run_backward(cudaStream_t stream, CallAttributes attributes, In q, In k, In v,
+                        In q_spans, In kv_spans, In scattered, In q_ids, In kv_ids, In seeds,
+                        bool deterministic, In out, In d_out, In lse, Out dq, Out dk, Out dv,
+                        Out stats, Out workspace) {
+  return reporting_errors([&] {
+    const Call call =
+        read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
+    check_head_sizes(call.shape);
+    hopper::backward(call, read_backward_arrays(call, {out, d_out, lse, *dq, *dk, *dv, *stats}),
+                     deterministic,
+                     workspace_data(*workspace, hopper::backward_workspace_bytes(call.shape)),
+                     stream);
+  });
+}
+
+auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
+
+auto bind_call() {
+  return bind_stream()
+      .Attr<CallAttributes>("call")
+      .Arg<In>()   // q
+      .Arg<In>()   // k
+      .Arg<In>()   // v
+      .Arg<In>()   // q_spans
+      .Arg<In>()   // kv_spans
+      .Arg<In>()   // scattered
+      .Arg<In>()   // q_ids
+      .Arg<In>()   // kv_ids
+      .Arg<In>();  // dropout_seeds
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_plan, run_plan,
+                              bind_stream()
+                                  .Arg<In>()   // band
+                                  .Arg<In>()   // q_ids
+                                  .Arg<In>()   // kv_ids
+                                  .Ret<In>()   // q_spans
+                                  .Ret<In>()   // kv_spans
+                                  .Ret<In>()   // scattered
+                                  .Ret<In>(),  // workspace
+                              {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_forward, run_forward,
+                              bind_call()
+                                  .Arg<In>()   // sinks
+                                  .Ret<In>()   // out
+                                  .Ret<In>()   // lse
+                                  .Ret<In>(),  // workspace
+                              {ffi::Traits::kCmdBufferCompatible});
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_backward, run_backward,
+                              bind_call()
+                                  .Attr<bool>("deterministic")
+                                  .Arg<In>()   // out
+                                  .Arg<In>()   // d_out
+                                  .Arg<In>()   // lse
+                                  .Ret<In>()   // dq
+                                  .Ret<In>()   // dk
+                                  .Ret<In>()   // dv
+                                  .Ret<In>()   // stats
+                                  .Ret<In>(),  // workspace
+                              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace levattn::cuda
