@@ -2,9 +2,10 @@
 
 import jax
 from jax.lax import PrecisionLike
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from levattn import arguments, dispatch, request
+from levattn import arguments, dispatch, request, sharding
 from levattn.arguments import SegmentIds
 from levattn.request import RequestLike
 
@@ -41,6 +42,7 @@ def attention(
     dropout_key: jax.Array | None = None,
     deterministic: bool | None = None,
     precision: PrecisionLike = None,
+    spec: PartitionSpec | None = None,
     backend: RequestLike | None = None,
 ) -> jax.Array:
     """Attention in this order: scale, add bias, soft cap, mask, softmax, dropout.
@@ -67,6 +69,8 @@ def attention(
         deterministic: Repeats must give equal gradient bits. None means as enabled. XLA's
             determinism flags turn it on in any case.
         precision: Of the matrix products of float32 inputs, as in `jax.numpy.einsum`.
+        spec: How q is split over the mesh. Only a traced q on Auto axes needs it; without it,
+            "model" and "tensor" split its heads, "context" its length, and other axes its batch.
         backend: A name or an ordered list of names. None means the enabled one, else auto.
 
     Returns:
@@ -94,4 +98,5 @@ def attention(
         deterministic=deterministic,
         precision=precision,
     )
-    return dispatch.run(dispatch.decide(problem, backend), problem, operands)
+    plan = sharding.plan(problem, operands, spec)
+    return sharding.run(dispatch.decide(plan.local, backend), plan, operands)

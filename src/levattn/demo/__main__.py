@@ -1,6 +1,6 @@
 """Train a config on Python's standard library, and show levattn's decision and the loss.
 
-    python -m levattn.demo configs/demo.yaml [--attention_backend reference ...]
+python -m levattn.demo configs/demo.yaml [--attention_backend reference ...]
 """
 
 import argparse
@@ -15,7 +15,7 @@ _REPORT_EVERY = 5
 
 
 def _show_training(trainer: Trainer, config: Path) -> None:
-    losses = []
+    losses: list[float] = []
     for step in trainer.train(load_config(config)):
         if not losses:
             print(*trainer.decisions(), sep="\n", end="\n\n")

@@ -1,6 +1,6 @@
 """Write the text and the byte tokenizer that the example configs train on.
 
-    python -m levattn.demo.corpus
+python -m levattn.demo.corpus
 """
 
 import json

@@ -110,8 +110,8 @@ def to_plain(
     axes = [axis for dimension in dimensions for axis in dimension]
     if not set(array.axes) <= set(axes):
         raise ValueError(
-            f"levattn: an argument of dot_product_attention has the axes {_sizes(array.axes)}, "
-            f"but it may only have axes among {_sizes(axes)}"
+            f"An argument of dot_product_attention has the axes {_sizes(array.axes)}, "
+            f"but it may only have axes among {_sizes(axes)}."
         )
     plain = jnp.transpose(array.array, [present[a.name] for a in axes if a.name in present])
     plain = plain.reshape([axis.size if axis.name in present else 1 for axis in axes])

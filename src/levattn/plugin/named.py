@@ -1,0 +1,138 @@
+"""Translates a call of `levanter.layers.attention.dot_product_attention`."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import haliax as hax
+import jax
+import jax.numpy as jnp
+from haliax import NamedArray
+from haliax.partitioning import current_thread_local_mapping
+from jax.sharding import PartitionSpec
+from levanter.layers.attention import AttentionMask
+
+from levattn import arguments
+from levattn.plugin import layout as layouts
+from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
+from levattn.plugin.layout import Dimension, Layout, to_named, to_plain
+
+REQUIRED = ("QPos", "KPos", "Key", "query", "key", "value")
+_HONOURED = (
+    *("mask", "bias", "attention_dtype", "precision", "dropout", "inference", "prng"),
+    *("logits_soft_cap", "scaling_factor", "attn_sink"),
+)
+_REPLACED = ("use_flash", "attn_backend", "flash_block_size")
+"""They pick and tune an implementation, which is our key's job. Models hard-code them."""
+_MASK_FIELDS = (
+    *("is_causal", "causal_offset", "explicit_mask", "segment_ids"),
+    *("sliding_window", "bidirectional_window"),
+)
+
+
+def translate(bound: inspect.BoundArguments) -> Call:
+    given = bound.arguments
+    q_positions, kv_positions, head_size, q, k, v = (given[name] for name in REQUIRED)
+    if hax.axis_name(q_positions) == hax.axis_name(kv_positions):
+        raise ValueError(f"QPos and KPos must have different names, got {q_positions} for both.")
+    objections = list(unknown_arguments(bound, REQUIRED + _HONOURED + _REPLACED))
+
+    mask = given.get("mask")
+    if isinstance(mask, AttentionMask):
+        objections += unknown_mask_parts(mask, AttentionMask, _MASK_FIELDS, "materialize")
+    elif mask is None or isinstance(mask, NamedArray):
+        mask = AttentionMask(explicit_mask=mask)
+    else:
+        raise TypeError(f"mask must be an AttentionMask or a NamedArray, got {type(mask)}.")
+    offset = mask.causal_offset if mask.is_causal else None
+    ids, sinks = mask.segment_ids or (), given.get("attn_sink")
+
+    layout = layouts.infer(
+        q,
+        k,
+        v,
+        q_positions=q_positions,
+        kv_positions=kv_positions,
+        head_size=head_size,
+        per_example=[x for x in (*ids, offset) if isinstance(x, NamedArray)],
+        per_head=[] if sinks is None else [sinks],
+    )
+
+    def like_scores(x: NamedArray | None) -> jax.Array | None:
+        return None if x is None else to_plain(x, layout.scores, broadcastable=True)
+
+    plain_q, scale = to_plain(q, layout.q), given.get("scaling_factor")
+    if isinstance(scale, jax.core.Tracer):  # kernels take the scale as a constant
+        plain_q, scale = plain_q * scale, 1.0
+    explicit = like_scores(mask.explicit_mask)
+    problem, operands = arguments.normalise(
+        plain_q.astype(_input_dtype(q.dtype, given.get("attention_dtype"))),
+        to_plain(k, layout.k),
+        to_plain(v, layout.v),
+        causal=mask.is_causal,
+        causal_offset=to_plain(offset, [layout.batch])
+        if isinstance(offset, NamedArray)
+        else offset,
+        window=mask.sliding_window,
+        bidirectional_window=getattr(mask, "bidirectional_window", None),
+        segment_ids=_segment_ids(ids, layout) if ids else None,
+        mask=None if explicit is None else explicit.astype(bool),
+        bias=like_scores(given.get("bias")),
+        scale=scale,
+        soft_cap=given.get("logits_soft_cap"),
+        sinks=None if sinks is None else to_plain(sinks, [layout.heads]),
+        dropout_rate=0.0 if given.get("inference", True) else given.get("dropout", 0.0),
+        dropout_key=given.get("prng"),
+        precision=given.get("precision"),
+    )
+    return Call(
+        problem=problem,
+        operands=operands,
+        spec=_spec(layout),
+        objections=objections,
+        finish=lambda out: to_named(out.astype(q.dtype), layout.output),
+    )
+
+
+def _input_dtype(query: jnp.dtype, attention_dtype: Any) -> jnp.dtype:
+    """Every backend computes scores in float32, so asking for that needs no cast."""
+    if attention_dtype is None:
+        return query
+    wanted = jax.dtypes.canonicalize_dtype(attention_dtype)
+    return query if wanted == jnp.float32 and query.itemsize < 4 else wanted
+
+
+def _segment_ids(ids: Sequence[NamedArray], layout: Layout) -> tuple[jax.Array, jax.Array]:
+    q_ids, kv_ids = ids
+    # The keys' ids often carry the name of the queries' position axis.
+    renames = {
+        old.name: new.name
+        for old, new in zip(layout.q_positions, layout.kv_positions, strict=False)
+        if kv_ids.has_axis(old.name)
+    }
+    return (
+        to_plain(q_ids, [layout.batch, layout.q_positions]),
+        to_plain(kv_ids.rename(renames), [layout.batch, layout.kv_positions]),
+    )
+
+
+def _spec(layout: Layout) -> PartitionSpec | None:
+    """q's sharding under Haliax's axis mapping. On an Explicit mesh its type tells instead."""
+    mapping, mesh = current_thread_local_mapping(), jax.sharding.get_abstract_mesh()
+    if mapping is None or mesh.explicit_axes:
+        return None
+
+    def mesh_axes(*names: str) -> tuple[str, ...]:
+        entries = [mapping.get(name) or () for name in names]
+        flat = [
+            axis for entry in entries for axis in ([entry] if isinstance(entry, str) else entry)
+        ]
+        return tuple(axis for axis in flat if mesh.empty or axis in mesh.axis_names)
+
+    def of(dimension: Dimension) -> tuple[str, ...]:
+        return mesh_axes(*(axis.name for axis in dimension))
+
+    # Levanter maps `heads` by default and not `kv_head`, and names our output's heads `heads`.
+    # Without the fallback, every tensor-parallel shard would compute every head.
+    heads = of(layout.heads) or mesh_axes("heads")
+    return PartitionSpec(of(layout.batch), of(layout.q_positions), heads)

@@ -1,0 +1,102 @@
+"""How a call is cut over a mesh, and what one device is left with. Pure."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax.sharding import AbstractMesh, Mesh
+
+from levattn.problem import Problem
+
+Axes = tuple[str, ...]
+"""The mesh axes that one dimension is split over, outermost first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    whole: Problem
+    mesh: Mesh | AbstractMesh | None = None
+    """None when there is nothing to cut, and no `shard_map` is needed."""
+    batch: Axes = ()
+    positions: Axes = ()
+    heads: Axes = ()
+    kv_positions: Axes = ()
+    """`positions` if keys and values arrive split like queries and must be gathered, else empty."""
+
+    def size(self, axes: Axes) -> int:
+        return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in axes)
+
+    @property
+    def kv_heads(self) -> Axes:
+        """The leading axes of `heads` that the key heads suffice for. The others share them."""
+        count = len(self.heads)
+        while self.whole.kv_heads % self.size(self.heads[:count]):
+            count -= 1
+        return self.heads[:count]
+
+    @property
+    def banded(self) -> bool:
+        """The mask depends on a query's position."""
+        whole = self.whole
+        windowed = whole.window is not None or whole.bidirectional_window is not None
+        return whole.causal or whole.shifted or windowed
+
+    @property
+    def pieces(self) -> int:
+        """The runs of queries that a device serves, each with a call of its own.
+
+        Causal work grows with the position, so a device takes an early run and a late one. Under
+        a window of up to half the row, the busiest device would gain nothing by that.
+        """
+        whole, shards = self.whole, self.size(self.positions)
+        grows = whole.causal if whole.window is None else 2 * whole.window > whole.q_len
+        return 2 if grows and shards > 1 and whole.q_len % (2 * shards) == 0 else 1
+
+    @property
+    def local(self) -> Problem:
+        """What a backend is asked for."""
+        whole, shards = self.whole, self.size(self.positions)
+        heads = whole.heads // self.size(self.heads)
+        return dataclasses.replace(
+            whole,
+            batch=whole.batch // self.size(self.batch),
+            q_len=whole.q_len // (shards * self.pieces),
+            heads=heads,
+            kv_heads=heads // math.gcd(heads, whole.group),
+            shifted=whole.shifted or (self.banded and shards > 1),
+            mask_per_head=whole.mask_per_head and heads > 1,
+        )
+
+
+def cut(
+    problem: Problem,
+    mesh: Mesh | AbstractMesh,
+    *,
+    batch: Sequence[str] = (),
+    positions: Sequence[str] = (),
+    heads: Sequence[str] = (),
+    keys_are_split: bool = True,
+) -> Plan:
+    """A plan with as many of the wanted axes as divide their dimension. The rest replicate."""
+    free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+    plan = Plan(
+        whole=problem,
+        mesh=mesh,
+        batch=_claim(free, batch, problem.batch),
+        positions=_claim(free, positions, problem.q_len),
+        heads=_claim(free, heads, problem.heads),
+    )
+    if keys_are_split and problem.kv_len % plan.size(plan.positions) == 0:
+        return dataclasses.replace(plan, kv_positions=plan.positions)
+    return plan
+
+
+def _claim(free: dict[str, int], wanted: Sequence[str], length: int) -> Axes:
+    """Removes the axes that it returns from `free`, as an axis splits one dimension only."""
+    claimed = []
+    for axis in wanted:
+        if axis in free and length % free[axis] == 0:
+            length //= free.pop(axis)
+            claimed.append(axis)
+    return tuple(claimed)
