@@ -11,12 +11,14 @@ import argparse
 import copy
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,11 @@ from levattn.demo import corpus
 from levattn.demo.trainer import Trainer, TrainingFailed, load_config
 
 DEFAULT_CONFIG = Path(__file__).resolve().parents[1] / "configs" / "llama_900m.yaml"
-DEFAULT_VARIANTS = ["stock:10", "flash:50", "flash+saved:10", "reference:50"]
+DEFAULT_VARIANTS = ["stock:8", "flash:50", "flash+saved:8", "reference:50"]
 BACKENDS = ["stock", "auto", "flash", "cudnn", "reference", "levanter"]
-OPTIONS = ["saved", "deterministic"]
+OPTIONS = ["saved", "deterministic", "fp8"]
 WARM_UP_STEPS = 2  # the first compiles, and the second may still be loading kernels
+REPORT_EVERY = 10
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ def configure(base: dict[str, Any], variant: Variant, schedule_steps: int) -> di
     if "saved" in variant.options:
         names = [checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP]
         config["model"]["gradient_checkpointing"] = {"save_block_internals": names}
+    if "fp8" in variant.options:
+        config["trainer"]["quantization"] = {"fp8": True}
     config["trainer"] |= {
         # We stop every run before its end, where Levanter always writes a checkpoint.
         "num_train_steps": schedule_steps + 1,
@@ -99,40 +104,52 @@ def measure(trainer: Trainer, config: dict[str, Any], variant: Variant) -> Resul
         for step in trainer.train(config):
             result.losses.append(step.loss)
             result.step_seconds.append(step.seconds)
+            if step.number == 0:
+                report(*trainer.decisions())
+            if step.number % REPORT_EVERY == 0:
+                report(
+                    f"{variant.name} after {time.perf_counter() - start:.0f} s: "
+                    f"step {step.number} took {step.seconds:.3f} s, loss {step.loss:.4f}"
+                )
             if len(result.losses) == variant.steps:
-                result.median_seconds = statistics.median(result.step_seconds[WARM_UP_STEPS:])
                 break
     except TrainingFailed as error:
         result.error = str(error)
+    except TimeoutError:
+        result.error = "out of time. Its last output:\n" + "\n".join(trainer.log[-3:])
+    if timed := result.step_seconds[WARM_UP_STEPS:]:
+        result.median_seconds = statistics.median(timed)
     result.wall_seconds = time.perf_counter() - start
     result.decisions = trainer.decisions()
     return result
 
 
-def run(config: Path, variants: list[Variant], root: Path) -> list[Result]:
+def run(config: Path, variants: list[Variant], root: Path) -> Iterator[Result]:
     """The variants' results, up to the first that fails."""
     # Levanter would time a sweep of cross-entropy block sizes at the start of every GPU run.
     os.environ.setdefault("LEVANTER_PALLAS_CE_AUTOTUNE_ON_MISS", "0")
-    base = load_config(config)
-    schedule_steps = max(base["trainer"]["num_train_steps"], *(v.steps for v in variants))
-    results = []
     with ExitStack() as stack:
         trainers = [stack.enter_context(Trainer(root, launcher=True)) for _ in variants]
         corpus.prepare(root)
+        base = load_config(config)
+        schedule_steps = max(base["trainer"]["num_train_steps"], *(v.steps for v in variants))
         for variant, trainer in zip(variants, trainers, strict=True):
             with trainer:  # leaving ends the process, which frees the GPU for the next
                 result = measure(trainer, configure(base, variant, schedule_steps), variant)
-            results.append(result)
-            report_progress(result)
+            outcome = result.error or f"{result.median_seconds:.4f} s a step"
+            report(f"{result.name} ended after {result.wall_seconds:.0f} s: {outcome}")
+            yield result
             if result.error:
-                break
-    return results
+                return
 
 
-def report_progress(result: Result) -> None:
-    outcome = result.error or f"{result.median_seconds:.4f} s a step"
-    lines = [f"{result.name} took {result.wall_seconds:.0f} s: {outcome}", *result.decisions]
-    print(*lines, sep="\n", file=sys.stderr, flush=True)
+def report(*lines: str) -> None:
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)
+
+
+def time_out(*_: object) -> None:
+    raise TimeoutError
 
 
 def compare(results: list[Result]) -> str | None:
@@ -142,6 +159,7 @@ def compare(results: list[Result]) -> str | None:
         return None
     yardstick = finished.get("reference") or finished.get("stock") or next(iter(finished.values()))
     for result in finished.values():
+        result.max_loss_difference = result.mean_loss_difference = None
         if "stock" in finished:
             result.speed_up = finished["stock"].median_seconds / result.median_seconds
         if result is not yardstick:
@@ -203,23 +221,33 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="keep data and compiled steps here, for reuse"
     )
+    parser.add_argument(
+        "--seconds", type=int, default=0, help="stop after this long, and report the steps so far"
+    )
     options = parser.parse_args()
     if not options.config.is_file():
         parser.error(f"there is no file {options.config}")
     variants = options.variants or [parse_variant(text) for text in DEFAULT_VARIANTS]
 
+    signal.signal(signal.SIGALRM, time_out)
+    signal.alarm(max(options.seconds, 0))
+    results, yardstick, card = [], None, card_name()
     with tempfile.TemporaryDirectory(prefix="levattn-training-") as scratch:
         root = options.keep or Path(scratch)
         root.mkdir(parents=True, exist_ok=True)
-        results = run(options.config, variants, root)
+        with suppress(TimeoutError):  # between two variants
+            for result in run(options.config, variants, root):
+                results.append(result)
+                yardstick = compare(results)
+                if options.json:  # each time, in case a job's time limit kills us
+                    record = {"config": options.config.name, "card": card, "yardstick": yardstick}
+                    record["variants"] = [asdict(each) for each in results]
+                    options.json.write_text(json.dumps(record))
+        signal.alarm(0)
 
-    yardstick, card = compare(results), card_name()
     if yardstick:
         print(f"\n{options.config.name} on {card}\n{table(results, yardstick)}")
-    if options.json:
-        report = {"config": options.config.name, "card": card, "losses_compared_to": yardstick}
-        options.json.write_text(json.dumps(report | {"variants": [asdict(r) for r in results]}))
-    sys.exit(any(result.error for result in results))
+    sys.exit(len(results) < len(variants) or any(result.error for result in results))
 
 
 if __name__ == "__main__":

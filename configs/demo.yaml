@@ -1,7 +1,7 @@
 # A Llama that is small enough for a laptop's CPU. `make demo` trains it.
 attention_backend: auto
 
-data: !include stdlib_data.yaml
+data: !include parts/stdlib_data.yaml
 
 model:
   type: llama
@@ -18,14 +18,7 @@ optimizer:
   warmup: 5
 
 trainer:
-  mp: p=f32,c=bfloat16
+  <<: !include parts/offline_trainer.yaml
   train_batch_size: 8
   num_train_steps: 40
   require_accelerator: false
-  tracker: {type: json_logger}
-  log_dir: runs/logs
-  checkpointer: {base_path: runs/checkpoints}
-  # Each of these traces or compiles the step once more.
-  watch: {interval: 0}
-  log_jaxprs: false
-  log_xla_hlo: false
