@@ -63,5 +63,5 @@ def _is_slow_fallback(decision: Decision) -> bool:
     if not decision.passed_over:
         return False
     if decision.backend is AttentionBackend.REFERENCE:
-        return decision.environment.platform != "cpu"
+        return decision.environment.platform != "cpu" or decision.environment.idle_gpu is not None
     return decision.backend is AttentionBackend.LEVANTER

@@ -1,16 +1,30 @@
 """The two steps after `arguments.normalise`: decide on a backend, then run it."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import jax
 
-from levattn import decision_log, environment, request
+from levattn import decision_log, environment, first_order, probe, request
 from levattn.backends import BACKENDS
+from levattn.environment import Environment
 from levattn.objection import Objection
 from levattn.operands import Operands
 from levattn.problem import Problem
 from levattn.request import AttentionBackend, RequestLike
-from levattn.selection import BackendUnavailableError, select
+from levattn.selection import BackendUnavailableError, Decision, select
+
+
+@dataclasses.dataclass(eq=False)
+class _Rehearsal:
+    machine: Environment | None
+    decisions: list[Decision]
+
+
+# Part of every jit cache key, so a rehearsal neither reuses a real trace nor leaves one behind.
+_rehearsal = jax.make_user_context(None)
 
 
 def decide(
@@ -26,19 +40,47 @@ def decide(
     """
     if backend is None:
         backend = request.settings().request or request.AUTO
-    decision = select(
+    choose = functools.partial(
+        select,
         problem,
-        environment.current(),
-        request.parse(backend),
+        request=request.parse(backend),
         from_levanter=from_levanter,
         objections=objections,
     )
+    if (rehearsal := _rehearsal.value) is not None:
+        decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose)
+        rehearsal.decisions.append(decision)
+        return AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE
+    decision = probed(choose)
     if decision.backend is None:
         raise BackendUnavailableError(str(decision))
     decision_log.record(decision)
     return decision.backend
 
 
+def probed(choose: Callable[[Environment], Decision]) -> Decision:
+    """The decision for this machine, once the backend that it takes has passed its probe."""
+    machine = environment.current()
+    while True:
+        decision = choose(machine)
+        if decision.backend is None or (error := probe.failure(decision.backend)) is None:
+            return decision
+        failed = (*machine.failed_probes, (decision.backend, error))
+        machine = dataclasses.replace(machine, failed_probes=failed)
+
+
+@contextmanager
+def rehearse(machine: Environment | None = None) -> Iterator[list[Decision]]:
+    """Collects the decisions for `machine`, or this one, of the calls traced within the block.
+
+    They are neither logged nor raised, and the trace goes on with a backend that runs anywhere.
+    """
+    rehearsal = _Rehearsal(machine, [])
+    with _rehearsal(rehearsal):
+        yield rehearsal.decisions
+
+
 def run(backend: AttentionBackend, problem: Problem, operands: Operands) -> jax.Array:
     """[batch, q_len, heads, value_size] from one of our own backends."""
-    return BACKENDS[backend].attend(problem, operands)
+    attend = functools.partial(BACKENDS[backend].attend, problem)
+    return first_order.guard(backend, attend, operands) if backend.fused else attend(operands)

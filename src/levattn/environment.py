@@ -1,15 +1,19 @@
 """What is here: the device and the install. No other module probes either."""
 
 import functools
+import importlib.util
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jaxlib
 
-from levattn import native
+from levattn import native, nvidia
 from levattn.native import Build, LoadFailure
+from levattn.objection import Objection
+from levattn.request import AttentionBackend
 
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 
@@ -22,12 +26,19 @@ class Environment:
     """One of "cuda", "rocm", "tpu" and "cpu", or another plugin's name."""
     device_kind: str
     compute_capability: tuple[int, int] | None = None
+    driver: nvidia.Driver | None = None
+    idle_gpu: Objection | None = None
+    """Why JAX runs on the CPU although the machine has an NVIDIA GPU."""
     cudnn_version: int | None = None
     """As cuDNN counts: 91900 is 9.19.0. None when JAX cannot load it."""
     build: Build | LoadFailure
     jaxlib: str = ""
+    ffi_version: tuple[int, int] | None = None
+    """The installed jaxlib's."""
     xla_deterministic: bool = False
     """XLA's flags ask for determinism."""
+    failed_probes: tuple[tuple[AttentionBackend, str], ...] = ()
+    """Backends that failed a trial run, each with its error. `dispatch` fills it in on demand."""
 
     @property
     def device(self) -> str:
@@ -46,13 +57,17 @@ def current() -> Environment:
     if platform == "gpu":
         platform = "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
     cuda = platform == "cuda"
+    driver = nvidia.driver()
     return Environment(
         platform=platform,
         device_kind=device.device_kind,
         compute_capability=_compute_capability(device.compute_capability) if cuda else None,
+        driver=driver,
+        idle_gpu=_idle_gpu(driver) if driver and platform == "cpu" else None,
         cudnn_version=_cudnn_version() if cuda else None,
         build=native.load(),
         jaxlib=jaxlib.__version__,
+        ffi_version=_ffi_version(),
         xla_deterministic=xla_flags_ask_for_determinism(),
     )
 
@@ -60,6 +75,41 @@ def current() -> Environment:
 def xla_flags_ask_for_determinism() -> bool:
     flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
     return any(flags.get(name, "false").lower() in ("", "true", "1") for name in _DETERMINISM_FLAGS)
+
+
+def cuda_plugin() -> str | None:
+    """The module of JAX's CUDA plugin, if one is installed."""
+    names = ("jax_cuda13_plugin", "jax_cuda12_plugin")
+    return next((name for name in names if importlib.util.find_spec(name)), None)
+
+
+def _idle_gpu(driver: nvidia.Driver) -> Objection:
+    situation = f"JAX runs on the CPU, not on this machine's {driver.gpus[0]}, because"
+    extra = "cuda12" if driver.cuda and driver.cuda[0] < 13 else "cuda13"
+    install = f'pip install "jax[{extra}]=={jax.__version__}"'
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if platforms and platforms.split(",")[0] == "cpu":
+        return Objection(f"{situation} JAX_PLATFORMS is {platforms!r}", "unset JAX_PLATFORMS")
+    if cuda_plugin() is None:
+        return Objection(f"{situation} JAX's CUDA plugin is not installed", install)
+    if visible in ("", "-1"):
+        reason = f"{situation} CUDA_VISIBLE_DEVICES is {visible!r}"
+        return Objection(reason, "unset CUDA_VISIBLE_DEVICES")
+    return Objection(
+        f"{situation} JAX's CUDA plugin did not start with {driver}",
+        f"{install}, and read the error that JAX logged at start-up",
+    )
+
+
+def _ffi_version() -> tuple[int, int] | None:
+    """jaxlib states it only in the headers that it ships."""
+    try:
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+        major, minor = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)
+    except (OSError, ValueError):
+        return None
+    return int(major), int(minor)
 
 
 def _compute_capability(text: str) -> tuple[int, int]:

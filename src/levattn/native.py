@@ -2,11 +2,18 @@
 
 import functools
 import importlib
+import importlib.machinery
+import importlib.util
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal
 
 import jax
+
+from levattn.objection import quote
 
 _NAME = "levattn._native"
 
@@ -40,6 +47,7 @@ def module() -> ModuleType:
 @functools.cache
 def load() -> Build | LoadFailure:
     try:
+        _try_loading_elsewhere()
         info = module().build_info()
         major, minor = info["ffi_version"]
         return Build(
@@ -51,7 +59,22 @@ def load() -> Build | LoadFailure:
         )
     except Exception as error:  # a damaged extension can raise anything
         absent = isinstance(error, ModuleNotFoundError) and error.name == _NAME
-        return LoadFailure(absent, f"{type(error).__name__}: {error}")
+        return LoadFailure(absent, quote(error))
+
+
+def _try_loading_elsewhere() -> None:
+    """Loading a truncated library kills the process, so let a bare interpreter go first."""
+    spec = None if _NAME in sys.modules else importlib.util.find_spec(_NAME)
+    if spec is None or not isinstance(spec.loader, importlib.machinery.ExtensionFileLoader):
+        return
+    program = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
+    command = [sys.executable, "-I", "-S", "-c", program, str(spec.origin)]
+    try:
+        status = subprocess.run(command, capture_output=True).returncode
+    except OSError:
+        return  # no process can be started here, which says nothing about the module
+    if status < 0:
+        raise ImportError(f"loading {spec.origin} ends in {signal.Signals(-status).name}")
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_LONGEST_QUOTE = 500
+
 
 @dataclass(frozen=True)
 class Objection:
@@ -11,3 +13,11 @@ class Objection:
 
     def __str__(self) -> str:
         return f"{self.reason}. Fix: {self.fix}"
+
+
+def quote(error: BaseException) -> str:
+    """The error on one line, to stand inside a reason."""
+    message = " ".join(str(error).split())
+    if len(message) > _LONGEST_QUOTE:
+        message = message[:_LONGEST_QUOTE] + " ..."
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

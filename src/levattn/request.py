@@ -21,6 +21,11 @@ class AttentionBackend(enum.StrEnum):
     LEVANTER = "levanter"
     """Levanter's own dispatch, untouched."""
 
+    @property
+    def fused(self) -> bool:
+        """A compiled kernel: its install can break, and it has one reverse-mode derivative."""
+        return self in (AttentionBackend.FLASH, AttentionBackend.CUDNN)
+
 
 @dataclass(frozen=True)
 class Request:

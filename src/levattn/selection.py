@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from levattn.backends import BACKENDS
+from levattn.backends import BACKENDS, install
 from levattn.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import Problem
@@ -52,7 +52,11 @@ def select(
         if backend is AttentionBackend.LEVANTER:
             found = [] if from_levanter else [_NOT_FROM_LEVANTER]
         else:
-            found = [*objections, *BACKENDS[backend].objections(problem, environment)]
+            found = [
+                *objections,
+                *BACKENDS[backend].objections(problem, environment),
+                *install.objections(backend, environment),
+            ]
         if not found:
             return Decision(problem, environment, request, backend, tuple(passed_over))
         passed_over += [(backend, objection) for objection in found]

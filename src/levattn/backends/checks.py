@@ -11,7 +11,9 @@ USE_AUTO = "use attention_backend: auto or reference"
 
 
 def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
-    if environment.platform != "cuda":
+    if environment.idle_gpu is not None:
+        yield environment.idle_gpu
+    elif environment.platform != "cuda":
         yield Objection(
             f"needs an NVIDIA GPU, got platform {environment.platform}",
             'run on one, with JAX\'s CUDA plugin (pip install "jax[cuda13]")',

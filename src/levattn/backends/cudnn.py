@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from levattn.backends import checks, cudnn_call
+from levattn.backends.install import UPGRADE_CUDNN
 from levattn.environment import Environment
 from levattn.objection import Objection
 from levattn.operands import Operands
@@ -17,7 +18,6 @@ from levattn.problem import Problem
 
 _AMPERE = (8, 0)
 _HOPPER = (9, 0)
-_UPGRADE = 'pip install --upgrade "jax[cuda13]" nvidia-cudnn-cu13'
 
 _MAX_MASK_ELEMENTS = 2**30
 """2 GiB: one row of 32,768 tokens."""
@@ -50,13 +50,13 @@ def _install(environment: Environment) -> Iterator[Objection]:
     if capability < _AMPERE:
         yield Objection(f"needs sm_80 or later, got {environment.device}", checks.USE_AUTO)
     if version is None:
-        yield Objection("JAX cannot load the cuDNN library", _UPGRADE)
+        yield Objection("JAX cannot load the cuDNN library", UPGRADE_CUDNN)
         return
     found = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
     if version in (91000, 91001):
-        yield Objection(f"cuDNN's front end refuses version {found}, for known bugs", _UPGRADE)
+        yield Objection(f"cuDNN's front end refuses version {found}, for known bugs", UPGRADE_CUDNN)
     if capability == (10, 3) and version < 91100:
-        yield Objection(f"needs cuDNN 9.11 or later on sm_103, got {found}", _UPGRADE)
+        yield Objection(f"needs cuDNN 9.11 or later on sm_103, got {found}", UPGRADE_CUDNN)
 
 
 def _size_limit(environment: Environment) -> int:
@@ -81,7 +81,7 @@ def _features(problem: Problem) -> Iterator[Objection]:
 def _determinism(problem: Problem, environment: Environment) -> Iterator[Objection]:
     if not problem.deterministic:
         return
-    if (environment.compute_capability or _HOPPER) > _HOPPER:
+    if environment.compute_capability not in (_HOPPER, None):
         yield Objection(
             f"cannot promise a deterministic backward on {environment.device}", checks.USE_AUTO
         )

@@ -1,6 +1,8 @@
 """Blockwise attention in plain JAX: every feature, any dtype, any device.
 
 Scores exist one tile at a time, in both passes, and tiles that the mask empties are skipped.
+The derivative is written once, in forward mode. Its transpose is flash attention's backward pass,
+so `grad`, `jvp` and higher derivatives all work.
 """
 
 import functools
@@ -22,7 +24,9 @@ from levattn.problem import Problem
 # positions in a tile, and d the head or value size.
 _ROWS_BY_KEYS = "bhgqd,bhkd->bhgqk"
 _SUM_OVER_KEYS = "bhgqk,bhkd->bhgqd"
-_SUM_OVER_QUERIES = "bhgqk,bhgqd->bhkd"
+
+_Keys = tuple[jax.Array, jax.Array, jax.Array | None]
+"""A block's tangents of k, v and the bias."""
 
 
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
@@ -30,7 +34,7 @@ def objections(problem: Problem, environment: Environment) -> list[Objection]:
 
 
 def attend(problem: Problem, operands: Operands) -> jax.Array:
-    return _attend(problem, operands)
+    return _attend(problem, operands)[0]
 
 
 class _Softmax(NamedTuple):
@@ -96,95 +100,77 @@ def _forward(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array
     return tiles.join_queries(out), lse
 
 
-class _Gradients(NamedTuple):
-    """Those that every block of queries adds to, for one tile or stacked over the key blocks."""
+class _Change(NamedTuple):
+    """The tangents of a block of queries, part of the way through its keys."""
 
-    k: jax.Array
-    v: jax.Array
-    bias: jax.Array | None
+    weighted: jax.Array
+    """Of the weighted sum of values, were the softmax's denominator fixed."""
+    lse: jax.Array
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward(
-    problem: Problem, residuals: tuple[Operands, jax.Array, jax.Array], d_out: jax.Array
-) -> tuple[Operands]:
-    operands, out, lse = residuals
+def _tangents(
+    problem: Problem, operands: Operands, moves: Operands, out: jax.Array, lse: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """How the results of `_forward` change when the operands change by `moves`."""
     tiles = Tiling(problem, operands)
-    d_out = tiles.split_queries(d_out)
-    delta = (d_out.astype(tiles.wide) * tiles.split_queries(out).astype(tiles.wide)).sum(-1)
-    boost = 1 / (1 - problem.dropout_rate)
+    # Wide, so that the transpose sums the tiles' gradients before it rounds them.
+    d = Tiling(problem, jax.tree.map(lambda x: x.astype(tiles.wide), moves))
 
-    def tile(i: jax.Array, j: jax.Array, dq: jax.Array) -> tuple[jax.Array, _Gradients]:
+    def tile(i: jax.Array, j: jax.Array, so_far: _Change, dq: jax.Array, keys: _Keys) -> _Change:
+        dk, dv, d_bias = keys
         scores = _scores(tiles, i, j)
         weights = jnp.exp(jnp.where(tiles.visible(i, j), scores - lse[i][..., None], -jnp.inf))
-        d_weights = tiles.drop(tiles.product(_ROWS_BY_KEYS, d_out[i], tiles.v[j]), i, j) * boost
-        d_scores = weights * (d_weights - delta[i][..., None])
+        d_scores = problem.scale * (
+            tiles.product(_ROWS_BY_KEYS, dq, tiles.k[j].astype(tiles.wide))
+            + tiles.product(_ROWS_BY_KEYS, tiles.q[i], dk)
+        )
+        if d_bias is not None:
+            d_scores += d_bias
         if problem.soft_cap is not None:
             d_scores *= 1 - jnp.square(scores / problem.soft_cap)
-        return dq + tiles.product(_SUM_OVER_KEYS, d_scores, tiles.k[j]), _Gradients(
-            k=tiles.product(_SUM_OVER_QUERIES, d_scores, tiles.q[i]),
-            v=tiles.product(_SUM_OVER_QUERIES, tiles.drop(weights, i, j), d_out[i]),
-            bias=None if tiles.bias is None else _sum_to(d_scores, tiles.bias.shape[2:]),
-        )
+        d_weights = weights * d_scores
+        weighted = tiles.product(
+            _SUM_OVER_KEYS, tiles.drop(d_weights, i, j), tiles.v[j].astype(tiles.wide)
+        ) + tiles.product(_SUM_OVER_KEYS, tiles.drop(weights, i, j), dv)
+        return _Change(so_far.weighted + weighted, so_far.lse + d_weights.sum(-1))
 
-    def skip(dq: jax.Array) -> tuple[jax.Array, _Gradients]:
-        return dq, _Gradients(
-            k=tiles.zeros(tiles.k.shape[1:]),
-            v=tiles.zeros(tiles.v.shape[1:]),
-            bias=None if tiles.bias is None else tiles.zeros(tiles.bias.shape[2:]),
-        )
+    def query_block(block: tuple[jax.Array, jax.Array]) -> _Change:
+        i, dq = block
 
-    def query_block(sums: _Gradients, i: jax.Array) -> tuple[_Gradients, jax.Array]:
-        def step(dq: jax.Array, j: jax.Array) -> tuple[jax.Array, _Gradients]:
-            return lax.cond(tiles.occupied(i, j), functools.partial(tile, i, j), skip, dq)
+        # Without the checkpoint, reverse mode would keep every tile's weights.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(so_far: _Change, block: tuple[jax.Array, _Keys]) -> tuple[_Change, None]:
+            j, keys = block
+            work, skip = functools.partial(tile, i, j), lambda same, *_: same
+            return lax.cond(tiles.occupied(i, j), work, skip, so_far, dq, keys), None
 
-        dq, row = lax.scan(step, tiles.zeros(tiles.q.shape[1:]), tiles.key_blocks)
-        d_bias = sums.bias
-        if d_bias is not None and row.bias is not None:
-            d_bias = d_bias.at[i % len(d_bias)].add(_sum_to(row.bias, d_bias.shape[1:]))
-        sums = _Gradients(sums.k + row.k, sums.v + row.v, d_bias)
-        return sums, (dq * problem.scale).astype(problem.dtype)
+        rows = dq.shape[:-1]
+        start = _Change(tiles.zeros((*rows, problem.value_size)), tiles.zeros(rows))
+        keys = (d.k, d.v, None if d.bias is None else d.row_of(d.bias, i))
+        return lax.scan(step, start, (tiles.key_blocks, keys))[0]
 
-    start = _Gradients(
-        k=tiles.zeros(tiles.k.shape),
-        v=tiles.zeros(tiles.v.shape),
-        bias=None if tiles.bias is None else tiles.zeros(tiles.bias.shape),
-    )
-    sums, dq = lax.scan(query_block, start, tiles.query_blocks)
-
-    d_bias = d_sinks = None
-    if operands.bias is not None and sums.bias is not None:
-        d_bias = tiles.join_dense(sums.bias, operands.bias.shape).astype(operands.bias.dtype)
-    if tiles.sinks is not None:
-        by_row = -jnp.exp(tiles.sinks - lse) * delta
-        d_sinks = by_row.sum((0, 1, 4)).reshape(problem.heads).astype(jnp.float32)
-    gradients = Operands(
-        q=tiles.join_queries(dq),
-        k=tiles.join_keys(sums.k * problem.scale).astype(problem.dtype),
-        v=tiles.join_keys(sums.v * boost).astype(problem.dtype),
-        band=None,  # type: ignore[arg-type]
-        bias=d_bias,
-        sinks=d_sinks,
-    )
-    return (gradients,)
+    weighted, d_lse = lax.map(query_block, (tiles.query_blocks, d.q))
+    if tiles.sinks is not None and d.sinks is not None:
+        d_lse += jnp.exp(tiles.sinks - lse) * d.sinks
+    d_out = weighted / (1 - problem.dropout_rate) - tiles.split_queries(out) * d_lse[..., None]
+    return tiles.join_queries(d_out.astype(problem.dtype)), d_lse
 
 
-def _sum_to(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The transpose of broadcasting `shape` to x's."""
-    return x.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attend(problem: Problem, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    # The checkpoint keeps the loops whole. Otherwise a `scan` over layers hoists all that depends
+    # on segment ids alone, which is every tile's mask.
+    return jax.checkpoint(functools.partial(_forward, problem), prevent_cse=False)(operands)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(problem: Problem, operands: Operands) -> jax.Array:
-    return _forward(problem, operands)[0]
-
-
-def _attend_and_save(
-    problem: Problem, operands: Operands
-) -> tuple[jax.Array, tuple[Operands, jax.Array, jax.Array]]:
-    out, lse = _forward(problem, operands)
+@_attend.defjvp
+def _attend_jvp(
+    problem: Problem, primals: tuple[Operands], tangents: tuple[Operands]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    (operands,), (d,) = primals, tangents
+    out, lse = _attend(problem, operands)
     out = checkpoint_name(out, checkpoint_names.OUTPUT)
-    return out, (operands, out, checkpoint_name(lse, checkpoint_names.LOG_SUM_EXP))
-
-
-_attend.defvjp(_attend_and_save, _backward)
+    lse = checkpoint_name(lse, checkpoint_names.LOG_SUM_EXP)
+    moves = Operands(d.q, d.k, d.v, operands.band, bias=d.bias, sinks=d.sinks)
+    return (out, lse), _tangents(problem, operands, moves, out, lse)

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from levattn import dropout
 from levattn.operands import Operands
@@ -27,11 +26,13 @@ def _split(x: jax.Array, axis: int, count: int, size: int, mode: str = "constant
     return jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
 
 
-def _join(x: jax.Array, axis: int, length: int) -> jax.Array:
-    """Undoes `_split`."""
-    x = jnp.moveaxis(x, 0, axis)
-    x = x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
-    return lax.slice_in_dim(x, 0, length, axis=axis)
+@jax.custom_batching.custom_vmap
+def _any(flags: jax.Array) -> jax.Array:
+    """Reduces over vmap's axes too. A `cond` on a mapped flag would run both its branches."""
+    return flags.any()
+
+
+_any.def_vmap(lambda _count, _mapped, flags: (_any(flags), False))
 
 
 class Tiling:
@@ -70,27 +71,24 @@ class Tiling:
         return _split(self._group(x.swapaxes(1, 2)), 3, *self._q_blocks)
 
     def join_queries(self, x: jax.Array) -> jax.Array:
-        x = _join(x, 3, self.problem.q_len)
-        return x.reshape(x.shape[0], -1, *x.shape[3:]).swapaxes(1, 2)
-
-    def join_keys(self, x: jax.Array) -> jax.Array:
-        """[blocks, batch, kv_heads, keys, size] to [batch, kv_len, kv_heads, size]."""
-        return _join(x, 2, self.problem.kv_len).swapaxes(1, 2)
-
-    def join_dense(self, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        """From the layout of `bias` back to the operand's `shape`."""
-        return _join(_join(x, 4, shape[2]), 4, shape[3]).reshape(shape)
+        """Undoes `split_queries`."""
+        x = jnp.moveaxis(x, 0, 3).reshape(self.problem.batch, self.problem.heads, -1, x.shape[-1])
+        return x[:, :, : self.problem.q_len].swapaxes(1, 2)
 
     def tile_of(self, dense: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """An axis that broadcasts has one block, which serves every index."""
         return dense[i % dense.shape[0], j % dense.shape[1]]
+
+    def row_of(self, dense: jax.Array, i: jax.Array) -> jax.Array:
+        """`tile_of` for every block of keys."""
+        return jnp.broadcast_to(dense[i % len(dense)], (len(self.key_blocks), *dense.shape[2:]))
 
     def zeros(self, shape: tuple[int, ...]) -> jax.Array:
         """An accumulator. Inside `shard_map` it varies over the same mesh axes as q."""
         return jnp.zeros_like(self.q, self.wide, shape)
 
     def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Factors in the inputs' dtype, which tensor cores want, and a wide sum."""
+        """Factors in b's dtype, as tensor cores want 16 bits where they can, and a wide sum."""
         return jnp.einsum(
             spec,
             a.astype(b.dtype),
@@ -122,7 +120,7 @@ class Tiling:
             possible &= (q_ids.min(1) <= kv_ids.max(1)) & (kv_ids.min(1) <= q_ids.max(1))
         if self._mask is not None:
             possible &= self.tile_of(self._mask, i, j).any((1, 2, 3, 4))
-        return possible.any()
+        return _any(possible)
 
     def drop(self, x: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """Zeroes the elements of the tile that dropout drops."""
