@@ -5,6 +5,7 @@ succeeds whatever is wrong with the install.
 """
 
 import importlib
+import sys
 
 TYPE_CHECKING = False  # type checkers know the name, and importing `typing` slows start-up
 if TYPE_CHECKING:
@@ -20,6 +21,11 @@ _HOMES = {
     "attention": "levattn.api",
     "enable": "levattn.api",
 }
+
+# First use may come in the middle of a trace. Adding to jit's cache key only then would make the
+# traced function compile twice.
+if hasattr(sys.modules.get("jax"), "make_user_context"):
+    importlib.import_module("levattn.contexts")
 
 
 def __getattr__(name: str) -> object:

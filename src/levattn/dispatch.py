@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import jax
 
-from levattn import decision_log, environment, first_order, probe, request
+from levattn import contexts, decision_log, environment, first_order, probe, request
 from levattn.backends import BACKENDS
 from levattn.environment import Environment
 from levattn.objection import Objection
@@ -21,10 +21,6 @@ from levattn.selection import BackendUnavailableError, Decision, select
 class _Rehearsal:
     machine: Environment | None
     decisions: list[Decision]
-
-
-# Part of every jit cache key, so a rehearsal neither reuses a real trace nor leaves one behind.
-_rehearsal = jax.make_user_context(None)
 
 
 def decide(
@@ -47,7 +43,7 @@ def decide(
         from_levanter=from_levanter,
         objections=objections,
     )
-    if (rehearsal := _rehearsal.value) is not None:
+    if (rehearsal := contexts.rehearsal.value) is not None:
         decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose)
         rehearsal.decisions.append(decision)
         return AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE
@@ -76,7 +72,7 @@ def rehearse(machine: Environment | None = None) -> Iterator[list[Decision]]:
     They are neither logged nor raised, and the trace goes on with a backend that runs anywhere.
     """
     rehearsal = _Rehearsal(machine, [])
-    with _rehearsal(rehearsal):
+    with contexts.rehearsal(rehearsal):
         yield rehearsal.decisions
 
 

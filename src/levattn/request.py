@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import jax
+from levattn import contexts
 
 
 class AttentionBackend(enum.StrEnum):
@@ -80,21 +80,17 @@ class Settings:
     deterministic: bool = False
 
 
-# Part of every jit cache key. A plain global would leave cached traces on the old backend.
-_settings = jax.make_user_context(Settings())
-
-
 def settings() -> Settings:
-    return _settings.value
+    return contexts.settings.value or Settings()
 
 
 def set_settings(new: Settings) -> None:
     """For every thread, from now on."""
-    _settings.set_global(new)
+    contexts.settings.set_global(new)
 
 
 @contextmanager
 def using(new: Settings) -> Iterator[None]:
     """For this thread, within the block."""
-    with _settings(new):
+    with contexts.settings(new):
         yield
