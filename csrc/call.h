@@ -59,4 +59,9 @@ struct BackwardArrays {
 // Leaves room for a whole tile that starts at any query, so that loads of `stats` need no bounds.
 constexpr int padded_length(int q_len) { return (q_len + 31) / 32 * 32 + 128; }
 
+// Where a head's lse starts in `stats`.
+constexpr int64_t stats_offset(const Shape& shape, int64_t batch, int head) {
+  return (batch * shape.heads + head) * 2 * padded_length(shape.q_len);
+}
+
 }  // namespace levattn

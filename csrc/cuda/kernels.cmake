@@ -8,10 +8,10 @@ target_sources(
   _native
   PRIVATE "${here}/handlers.cc"
           "${here}/plan.cu"
-          "${here}/hopper/backward.cu"
-          "${here}/hopper/backward_fused.cu"
-          "${here}/hopper/backward_split.cu"
-          "${here}/hopper/forward.cu"
+          "${here}/hopper/backward.cc"
+          "${here}/hopper/forward/launch.cu"
+          "${here}/hopper/fused/launch.cu"
+          "${here}/hopper/split/launch.cu"
           "${here}/hopper/tensor_map.cu")
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(

@@ -1,0 +1,220 @@
+// The warpgroups that compute the forward pass.
+//
+// A tile's scores are issued together with the previous tile's product with the values, and the
+// softmax runs while that product does. The pipeline does not drain between items, because packed
+// documents make them only a few tiles long.
+#pragma once
+
+#include "cuda/dropout.cuh"
+#include "cuda/hopper/forward/layout.cuh"
+#include "cuda/mask.cuh"
+
+namespace levattn::cuda::hopper::forward_pass {
+
+template <class Tiles, class Variant>
+class Compute {
+  using T = typename Variant::T;
+  using Result = RunningSoftmax::Row;
+
+ public:
+  LEVATTN_INLINE Compute(const Params& params, Shared<Tiles>& shared, int warp)
+      : p_(params), shared_(shared), warp_(warp), turns_(warp / 4) {}
+
+  LEVATTN_INLINE void run() {
+    while (take_item()) {
+      open_item();
+      while (true) {
+        while (tiles_left_ > 0) next_tile();
+        const Origin finished = queries_;
+        Result results[2];
+        finish_rows(results);
+        // With one slot the next queries are still loading, so closing first loses nothing.
+        if (Tiles::kQSlots == 1 || !take_item()) {
+          close_item(finished, results);
+          break;
+        }
+        switch_items(finished, results);
+      }
+      if (Tiles::kQSlots > 1) break;
+    }
+    if (elect_one()) wait_stores_read();  // shared memory must outlive them
+  }
+
+ private:
+  LEVATTN_INLINE void open_item() {
+    shared_.q_ring.wait(q_at_);
+    begin_turn_with_scores();
+    turns_.pass();
+    receive_scores<0>();
+    softmax_.start(scores_, p_.scale.to_logit);
+    out_.clear();
+    keep_weights();
+  }
+
+  LEVATTN_INLINE void next_tile() {
+    begin_turn_with_scores();
+    end_turn_with_values();
+    receive_scores<1>();
+    float correction[2];
+    const bool moved = softmax_.extend(scores_, p_.scale.to_logit, correction);
+    receive_output_after_softmax();
+    if (moved) out_.scale_rows(correction);
+    keep_weights();
+  }
+
+  LEVATTN_INLINE void switch_items(Origin finished, const Result (&results)[2]) {
+    shared_.q_ring.wait(q_at_);
+    begin_turn_with_scores();
+    end_turn_with_values();
+    receive_scores<1>();
+    softmax_.start(scores_, p_.scale.to_logit);
+    receive_output_after_softmax();
+    keep_weights();
+    store(finished, results);
+    out_.clear();
+  }
+
+  LEVATTN_INLINE void close_item(Origin finished, const Result (&results)[2]) {
+    turns_.take();
+    end_turn_with_values();
+    receive_output();
+    store(finished, results);
+  }
+
+  LEVATTN_INLINE bool take_item() {
+    shared_.item_ring.wait(item_at_);
+    const Item item = shared_.items[item_at_.slot()];
+    LEVATTN_UNROLLED(r, 2) mask_.span[r] = shared_.spans[item_at_.slot()][row(r) >> p_.head_bits];
+    shared_.item_ring.release(item_at_);
+    item_at_.advance();
+    queries_ = item.queries;
+    key_ = item.first_key;
+    tiles_left_ = uniform(item.key_tiles);
+    mask_.scattered = item.scattered;
+    return tiles_left_ > 0;
+  }
+
+  LEVATTN_INLINE void begin_turn_with_scores() {
+    shared_.k_ring.wait(k_at_);
+    turns_.take();
+    issue_dots<T>(scores_, shared_.q[q_at_.slot()], warp_ / 4 * kWarpgroupRows,
+                  shared_.k[k_at_.slot()]);
+  }
+
+  LEVATTN_INLINE void end_turn_with_values() {
+    shared_.v_ring.wait(v_at_);
+    issue_weighted_sum(out_, weights_, shared_.v[v_at_.slot()]);
+    turns_.pass();
+  }
+
+  // Leaves the scores capped and masked.
+  template <int kPending>
+  LEVATTN_INLINE void receive_scores() {
+    await_products<kPending>(scores_);
+    shared_.k_ring.release(k_at_);
+    k_at_.advance();
+    if (--tiles_left_ == 0) {
+      shared_.q_ring.release(q_at_);
+      q_at_.advance();
+    }
+    if (Variant::kExtras && p_.scale.capped()) p_.scale.cap(scores_);
+    mask_.apply(scores_, key_, [&] {
+      return RowIds::of_queries(p_.call, queries_.batch, position(queries_, 0),
+                                position(queries_, 1));
+    });
+  }
+
+  // Within straight-line code ptxas moves the wait for the output above the softmax, which undoes
+  // their overlap. A second wait for the values returns at once, but it is a branch.
+  LEVATTN_INLINE void receive_output_after_softmax() {
+#ifndef NOHOLD
+    pin(scores_);
+    shared_.v_ring.wait(v_at_);
+#endif
+    receive_output();
+  }
+
+  LEVATTN_INLINE void receive_output() {
+    await_products<0>(out_, weights_);
+    shared_.v_ring.release(v_at_);
+    v_at_.advance();
+  }
+
+  // Dropout comes after the softmax has summed the row.
+  LEVATTN_INLINE void keep_weights() {
+    if (Variant::kExtras && p_.call.dropout_seeds) {
+      LEVATTN_UNROLLED(r, 2) {
+        const Dropout dropout(p_.call, queries_.batch, head(queries_, r));
+        LEVATTN_UNROLLED(c, scores_.kColumns) {
+          if (!dropout.keeps(position(queries_, r), key_ + fragment_column(c))) scores_(r, c) = 0.f;
+        }
+      }
+    }
+    weights_.pack(scores_.x);
+    key_ += Tiles::kKeys;
+  }
+
+  LEVATTN_INLINE void finish_rows(Result (&results)[2]) const {
+    LEVATTN_UNROLLED(r, 2) {
+      const float* sinks = p_.arrays.sinks;
+      const float sink = sinks ? sinks[head_index(queries_, r)] * kLog2E : -INFINITY;
+      results[r] = softmax_.finish(r, sink);
+      if (Variant::kExtras) results[r].gain *= p_.call.dropout_gain;
+    }
+  }
+
+  // Each warp stages and stores its own rows, so no warp waits for another.
+  LEVATTN_INLINE void store(Origin at, const Result (&results)[2]) {
+    out_.scale_rows({results[0].gain, results[1].gain});
+    const auto& staging = shared_.out[warp_];
+    const Origin rows{at.batch, at.position + (warp_ * kWarpRows >> p_.head_bits), at.head};
+#pragma unroll
+    for (int first = 0; first < Tiles::kValueSize / kPanelColumns; first += staging.kPanels) {
+      if (elect_one()) wait_stores_read();
+      __syncwarp();
+      LEVATTN_UNROLLED(i, staging.kPanels) {
+        store_panel_rows<T>(staging.address(i), out_.panel(first + i));
+      }
+      publish_shared_writes();
+      __syncwarp();
+      if (elect_one()) {
+        LEVATTN_UNROLLED(i, staging.kPanels) store_panel(p_.out, rows, first + i, staging.address(i));
+        commit_stores();
+      }
+    }
+    const int r = lane_index() % 4, q_len = p_.call.shape.q_len;
+    if (r < 2 && position(at, r) < q_len) {
+      p_.arrays.lse[head_index(at, r) * q_len + position(at, r)] =
+          r ? results[1].lse : results[0].lse;
+    }
+  }
+
+  LEVATTN_INLINE int row(int r) const { return warp_ * kWarpRows + fragment_row(r); }
+  LEVATTN_INLINE int position(Origin at, int r) const {
+    return at.position + (row(r) >> p_.head_bits);
+  }
+  LEVATTN_INLINE int head(Origin at, int r) const {
+    return at.head + (row(r) & ((1 << p_.head_bits) - 1));
+  }
+  LEVATTN_INLINE int64_t head_index(Origin at, int r) const {
+    return int64_t{at.batch} * p_.call.shape.heads + head(at, r);
+  }
+
+  const Params& p_;
+  Shared<Tiles>& shared_;
+  const int warp_;
+  const Turns<Tiles::kWarpgroups> turns_;
+  Cursor<Shared<Tiles>::kItemSlots> item_at_;
+  Cursor<Tiles::kQSlots> q_at_;
+  Cursor<Tiles::kKvSlots> k_at_, v_at_;
+
+  Origin queries_;
+  int key_, tiles_left_;
+  RowMask mask_;
+  RunningSoftmax softmax_;
+  Fragment<Tiles::kKeys> scores_;
+  PackedFragment<T, Tiles::kKeys> weights_;
+  Fragment<Tiles::kValueSize> out_;
+};
+
+}  // namespace levattn::cuda::hopper::forward_pass

@@ -1,0 +1,72 @@
+// The two warps that feed the forward kernel. They are apart so that the next item's queries are on
+// their way while this one's keys still stream.
+#pragma once
+
+#include "cuda/hopper/forward/layout.cuh"
+#include "cuda/mask.cuh"
+
+namespace levattn::cuda::hopper::forward_pass {
+
+// Copies the item's spans to `spans`, and finds the keys that it needs.
+template <class Tiles>
+LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
+  const Shape& shape = p.call.shape;
+  const auto [lane, rank] = p.order.item(index);
+  const int lanes_per_row = shape.heads >> p.head_bits, positions = Tiles::kRows >> p.head_bits;
+  // Under a causal mask the last queries have the most work, so they go first.
+  const Origin at{lane / lanes_per_row, (p.order.tiles - 1 - rank) * positions,
+                  lane % lanes_per_row << p.head_bits};
+
+  const int scattered = p.call.plan.scattered[at.batch];
+  const Hull keys = gather_spans(p.call.plan.q_spans + int64_t{at.batch} * shape.q_len, shape.q_len,
+                                 at.position, positions, spans);
+  // Queries that see nothing get one masked tile, which spares the pipeline a special case.
+  if (keys.empty()) return {at, 0, 1, false};
+  return {at, keys.begin, ceil_div(keys.end - keys.begin, Tiles::kKeys), scattered};
+}
+
+template <class Tiles>
+LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& shared) {
+  Cursor<Shared<Tiles>::kItemSlots> item_at;
+  Cursor<Tiles::kQSlots> q_at;
+  for (;; item_at.advance(), q_at.advance()) {
+    Barrier& described = shared.item_ring.claim(item_at);
+    const int index = claim_item(p.queue);
+    const bool done = index >= p.order.count();
+    const Item item = done ? Item{} : describe_item<Tiles>(p, index, shared.spans[item_at.slot()]);
+    __syncwarp();
+    if (elect_one()) {
+      shared.items[item_at.slot()] = item;
+      described.arrive();
+      if (!done) {
+        if (Tiles::kQSlots == 1) prefetch_tile<typename Shared<Tiles>::Q>(p.q, item.queries);
+        load_tile(shared.q[q_at.slot()], p.q, item.queries, shared.q_ring.claim(q_at));
+      }
+    }
+    __syncwarp();
+    if (done) return;
+  }
+}
+
+// One thread runs this.
+template <class Tiles>
+LEVATTN_INLINE void load_keys_and_values(const Params& p, Shared<Tiles>& shared) {
+  const int group = p.call.shape.heads / p.call.shape.kv_heads;
+  Cursor<Shared<Tiles>::kItemSlots> item_at;
+  Cursor<Tiles::kKvSlots> at;
+  for (;; item_at.advance()) {
+    shared.item_ring.wait(item_at);
+    const Item item = shared.items[item_at.slot()];
+    shared.item_ring.release_alone(item_at);
+    if (item.key_tiles == 0) return;
+
+    Origin keys{item.queries.batch, item.first_key, item.queries.head / group};
+#pragma unroll 1
+    for (int tile = 0; tile < item.key_tiles; ++tile, keys.position += Tiles::kKeys, at.advance()) {
+      load_tile(shared.k[at.slot()], p.k, keys, shared.k_ring.claim(at));
+      load_tile(shared.v[at.slot()], p.v, keys, shared.v_ring.claim(at));
+    }
+  }
+}
+
+}  // namespace levattn::cuda::hopper::forward_pass

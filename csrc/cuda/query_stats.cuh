@@ -1,0 +1,80 @@
+// Fills `BackwardArrays::stats`, at the speed of memory.
+#pragma once
+
+#include "call.h"
+#include "cuda/fragment.cuh"
+#include "cuda/host.cuh"
+
+namespace levattn::cuda {
+
+inline constexpr int kStatsThreads = 256;
+
+// A block takes 32 positions of up to 4 heads: it reads runs of whole heads, and writes whole
+// sectors of each head's row of results.
+class QueryStats {
+ public:
+  QueryStats(const Shape& shape, const BackwardArrays& arrays) : shape_(shape), arrays_(arrays) {}
+
+  int blocks() const {
+    return checked_count(int64_t{shape_.batch} * position_blocks() * head_blocks());
+  }
+
+  template <class T>
+  LEVATTN_INLINE void fill(int block) const {
+    const int first_head = block % head_blocks() * kHeads;
+    block /= head_blocks();
+    const int position = block % position_blocks() * kPositions + threadIdx.x / kLanes;
+    const int64_t batch = block / position_blocks();
+    const bool real = position < shape_.q_len;
+    const int lane = threadIdx.x % kLanes, size = shape_.value_size;
+
+    float sum[kHeads] = {};
+    const int64_t start = ((batch * shape_.q_len + position) * shape_.heads + first_head) * size;
+    for (int column = 8 * lane; real && column < size; column += 8 * kLanes) {
+      uint4 out[kHeads], d_out[kHeads];
+      LEVATTN_UNROLLED(h, kHeads) {
+        // Past the last head, read it again: unconditional loads can all be in flight at once.
+        const int64_t at = start + min(h, shape_.heads - 1 - first_head) * size + column;
+        out[h] = __ldcs(reinterpret_cast<const uint4*>(static_cast<const T*>(arrays_.out) + at));
+        d_out[h] = __ldg(reinterpret_cast<const uint4*>(static_cast<const T*>(arrays_.d_out) + at));
+      }
+      LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<T>(out[h], d_out[h]);
+    }
+
+    float delta = 0.f;
+    LEVATTN_UNROLLED(h, kHeads) {
+      sum[h] = quad_sum(sum[h]);
+      sum[h] += __shfl_xor_sync(kAllLanes, sum[h], 4);
+      if (lane == h) delta = sum[h];
+    }
+    if (lane >= kHeads || first_head + lane >= shape_.heads) return;
+    const int64_t row = batch * shape_.heads + first_head + lane;
+    float* stats = arrays_.stats + stats_offset(shape_, batch, first_head + lane) + position;
+    stats[0] = real ? arrays_.lse[row * shape_.q_len + position] : INFINITY;
+    stats[padded_length(shape_.q_len)] = delta;
+  }
+
+ private:
+  static constexpr int kLanes = 8, kPositions = kStatsThreads / kLanes, kHeads = 4;
+
+  __host__ __device__ int position_blocks() const {
+    return padded_length(shape_.q_len) / kPositions;
+  }
+  __host__ __device__ int head_blocks() const { return ceil_div(shape_.heads, kHeads); }
+
+  template <class T>
+  static LEVATTN_INLINE float dot(uint4 a, uint4 b) {
+    const uint32_t left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
+    float sum = 0.f;
+    LEVATTN_UNROLLED(i, 4) {
+      const float2 x = unpack_pair<T>(left[i]), y = unpack_pair<T>(right[i]);
+      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+    }
+    return sum;
+  }
+
+  Shape shape_;
+  BackwardArrays arrays_;
+};
+
+}  // namespace levattn::cuda

@@ -1,0 +1,127 @@
+// From a tile's products q.k and d_out.v to the weights and the gradient of the scores.
+#pragma once
+
+#include "cuda/dropout.cuh"
+#include "cuda/mask.cuh"
+#include "cuda/softmax.cuh"
+
+namespace levattn::cuda {
+
+// A query's log-sum-exp and delta, for a tile whose columns are queries.
+template <int kQueries>
+struct alignas(16) ColumnStats {
+  float lse_of[kQueries], delta_of[kQueries];
+
+  LEVATTN_INLINE float lse(int, int c) const { return read(lse_of, c); }
+  LEVATTN_INLINE float delta(int, int c) const { return read(delta_of, c); }
+
+ private:
+  // Columns come in adjacent pairs, so one load serves two.
+  static LEVATTN_INLINE float read(const float* values, int c) {
+    const float2 pair = *reinterpret_cast<const float2*>(values + fragment_column(c / 2 * 2));
+    return c % 2 ? pair.y : pair.x;
+  }
+};
+
+// The same for a tile whose rows are queries.
+struct RowStats {
+  float lse_of[2], delta_of[2];
+
+  LEVATTN_INLINE float lse(int r, int) const { return lse_of[r]; }
+  LEVATTN_INLINE float delta(int r, int) const { return delta_of[r]; }
+};
+
+// Where a thread's part of a tile lies. Its second row is 8 after the first.
+template <bool kRowsAreQueries>
+struct TilePlace {
+  int batch, head, row, first_column;
+
+  LEVATTN_INLINE RowIds ids(const Call& call) const {
+    return kRowsAreQueries ? RowIds::of_queries(call, batch, row, row + 8)
+                           : RowIds::of_keys(call, batch, row, row + 8);
+  }
+
+  // A bit for each of row r's columns that dropout keeps. The loop stays rolled: it is long, and
+  // unrolled it would spill the registers of kernels that only cap.
+  LEVATTN_INLINE uint32_t kept(const Call& call, int r, int columns) const {
+    const Dropout dropout(call, batch, head);
+    uint32_t bits = 0;
+#pragma unroll 4
+    for (int c = 0; c < columns; ++c) {
+      const int own = row + 8 * r, other = first_column + fragment_column(c);
+      bits |= uint32_t{kRowsAreQueries ? dropout.keeps(own, other) : dropout.keeps(other, own)} << c;
+    }
+    return bits;
+  }
+};
+
+// Neither result has the constant factors, which the caller applies once to its sums: the scale
+// for the scores' gradient and dropout's gain for the weights.
+template <bool kExtras, int kWidth, class Place, class Stats>
+struct ScoreGradient {
+  using Scores = Fragment<kWidth>;
+
+  const Call& call;
+  const LogitScale& scale;
+  const RowMask& mask;
+  const Place place;
+  const Stats& stats;
+
+  // `s` becomes the weights and `dp` the gradient. `await_dp()` is called as late as possible.
+  template <class AwaitDp>
+  LEVATTN_INLINE void compute(Scores& s, Scores& dp, AwaitDp await_dp) const {
+    if constexpr (kExtras) {
+      if (scale.capped()) scale.cap(s);
+      uint32_t kept[2];
+      draw(kept);
+      await_dp();
+      drop(dp, kept, call.dropout_gain);
+      subtract_delta(dp);
+      // The cap's slope, taken before the mask and the exponential overwrite the tanh.
+      if (scale.capped()) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
+      exponentiate(s);
+      LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= s.x[i];
+      drop(s, kept, 1.f);
+    } else {
+      exponentiate(s);
+      await_dp();
+      subtract_delta(dp);
+      LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= s.x[i];
+    }
+  }
+
+  LEVATTN_INLINE void compute_weights(Scores& s) const {
+    if (kExtras && scale.capped()) scale.cap(s);
+    exponentiate(s);
+    if constexpr (kExtras) {
+      uint32_t kept[2];
+      draw(kept);
+      drop(s, kept, 1.f);
+    }
+  }
+
+ private:
+  LEVATTN_INLINE void exponentiate(Scores& s) const {
+    mask.apply(s, place.first_column, [&] { return place.ids(call); });
+    LEVATTN_UNROLLED(c, s.kColumns) LEVATTN_UNROLLED(r, 2) {
+      s(r, c) = fast_exp2(fmaf(s(r, c), scale.to_logit, -stats.lse(r, c)));
+    }
+  }
+
+  LEVATTN_INLINE void subtract_delta(Scores& dp) const {
+    LEVATTN_UNROLLED(c, dp.kColumns) LEVATTN_UNROLLED(r, 2) dp(r, c) -= stats.delta(r, c);
+  }
+
+  LEVATTN_INLINE void draw(uint32_t (&kept)[2]) const {
+    LEVATTN_UNROLLED(r, 2) kept[r] = call.dropout_seeds ? place.kept(call, r, Scores::kColumns) : 0;
+  }
+
+  LEVATTN_INLINE void drop(Scores& x, const uint32_t (&kept)[2], float gain) const {
+    if (!call.dropout_seeds) return;
+    LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, x.kColumns) {
+      x(r, c) = kept[r] & (1u << c) ? x(r, c) * gain : 0.f;
+    }
+  }
+};
+
+}  // namespace levattn::cuda
