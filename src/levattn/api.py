@@ -5,7 +5,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from levattn import arguments, dispatch, request, sharding
+from levattn import agreement, arguments, dispatch, request, sharding
 from levattn.arguments import SegmentIds
 from levattn.request import RequestLike
 
@@ -13,7 +13,8 @@ from levattn.request import RequestLike
 def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> None:
     """Does what the YAML keys `attention_backend` and `attention_deterministic` do.
 
-    It may be called again; jitted functions then trace anew. It touches no device.
+    It may be called again; jitted functions then trace anew. It touches no device before
+    `jax.distributed.initialize`. In a run of several processes, call it on each.
     """
     from levattn import plugin  # only those who call `enable` need it
 
@@ -21,6 +22,7 @@ def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> Non
         raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
     request.set_settings(request.Settings(request.parse(backend), deterministic))
     plugin.activate()
+    agreement.join()
 
 
 def attention(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import jax
 
-from levattn import contexts, decision_log, environment, first_order, probe, request
+from levattn import agreement, contexts, decision_log, environment, first_order, probe, request
 from levattn.backends import BACKENDS
 from levattn.environment import Environment
 from levattn.objection import Objection
@@ -47,10 +47,12 @@ def decide(
         decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose)
         rehearsal.decisions.append(decision)
         return AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE
-    decision = probed(choose)
+    together = agreement.needed()
+    decision = agreement.decide(choose, agreement.machines()) if together else probed(choose)
     if decision.backend is None:
         raise BackendUnavailableError(str(decision))
-    decision_log.record(decision)
+    if agreement.is_spokesman():
+        decision_log.record(decision)
     return decision.backend
 
 

@@ -1,6 +1,6 @@
 """Run a module with the plugin loaded, where Python does not read `levattn.pth`.
 
-    python -m levattn.launch levanter.main.train_lm --config_path config.yaml
+For example: python -m levattn.launch levanter.main.train_lm --config_path config.yaml
 """
 
 import importlib.util

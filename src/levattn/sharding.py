@@ -33,13 +33,15 @@ def plan(problem: Problem, operands: Operands, spec: PartitionSpec | None = None
         positions=positions,
         heads=heads,
         keys_are_split=split >= set(positions),
+        vmapped=_vmapped_axes(),
     )
 
 
 def run(backend: AttentionBackend, plan: Plan, operands: Operands) -> jax.Array:
     """[batch, q_len, heads, value_size], sharded as the plan has q."""
+    operands = sharding_local.vary_alike(operands)
     if plan.mesh is None:
-        return dispatch.run(backend, plan.whole, sharding_local.vary_alike(operands))
+        return dispatch.run(backend, plan.whole, operands)
     return _run_sharded(backend, plan, operands)
 
 
@@ -50,12 +52,19 @@ def _run_sharded(backend: AttentionBackend, plan: Plan, operands: Operands) -> j
     if mesh.explicit_axes:  # shard_map moves no data along these by itself
         operands = jax.tree.map(functools.partial(_reshard, mesh), operands, specs)
     attend = functools.partial(dispatch.run, backend, plan.local)
+    body: Any = functools.partial(sharding_local.serve, plan, attend)
+    if jax.typeof(operands.q).manual_axis_type.varying:
+        # The caller's shard_map left us some axes. JAX cannot lower residuals that vary over both
+        # its axes and ours, so keep none.
+        body = jax.checkpoint(body)
     return jax.shard_map(
-        functools.partial(sharding_local.serve, plan, attend),
+        body,
         mesh=mesh,
         axis_names=frozenset(mesh.axis_names) - set(mesh.manual_axes),
         in_specs=(specs,),
         out_specs=specs.q,
+        # Unchecked, backward sums over idle axes for nothing. Checked, a sharded vmap fails.
+        check_vma=not plan.vmapped,
     )(operands)
 
 
@@ -89,6 +98,13 @@ def _specs(plan: Plan, operands: Operands) -> Any:
 def _reshard(mesh: Mesh | AbstractMesh, x: jax.Array, spec: PartitionSpec) -> jax.Array:
     explicit = [tuple(a for a in _axes(entry) if a in mesh.explicit_axes) for entry in spec]
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*explicit)))
+
+
+def _vmapped_axes() -> Axes:
+    """The `spmd_axis_name` of any enclosing vmap, which Haliax's sets from its axis mapping."""
+    from jax._src.core import get_axis_env  # JAX has no public way to ask
+
+    return tuple(sorted(map(str, get_axis_env().spmd_axis_names)))
 
 
 def _concrete_sharding(x: jax.Array) -> NamedSharding | None:

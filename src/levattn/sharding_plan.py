@@ -23,6 +23,8 @@ class Plan:
     heads: Axes = ()
     kv_positions: Axes = ()
     """`positions` if keys and values arrive split like queries and must be gathered, else empty."""
+    vmapped: Axes = ()
+    """Axes that an enclosing `vmap` has taken for its own dimension."""
 
     def size(self, axes: Axes) -> int:
         return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in axes)
@@ -77,15 +79,18 @@ def cut(
     positions: Sequence[str] = (),
     heads: Sequence[str] = (),
     keys_are_split: bool = True,
+    vmapped: Axes = (),
 ) -> Plan:
     """A plan with as many of the wanted axes as divide their dimension. The rest replicate."""
-    free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+    taken = mesh.manual_axes + vmapped
+    free = {name: size for name, size in mesh.shape.items() if name not in taken}
     plan = Plan(
         whole=problem,
         mesh=mesh,
         batch=_claim(free, batch, problem.batch),
         positions=_claim(free, positions, problem.q_len),
         heads=_claim(free, heads, problem.heads),
+        vmapped=vmapped,
     )
     if keys_are_split and problem.kv_len % plan.size(plan.positions) == 0:
         return dataclasses.replace(plan, kv_positions=plan.positions)
