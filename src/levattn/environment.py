@@ -77,6 +77,10 @@ def xla_flags_ask_for_determinism() -> bool:
     return any(flags.get(name, "false").lower() in ("", "true", "1") for name in _DETERMINISM_FLAGS)
 
 
+def cudnn_release(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
 def cuda_plugin() -> str | None:
     """The module of JAX's CUDA plugin, if one is installed."""
     names = ("jax_cuda13_plugin", "jax_cuda12_plugin")

@@ -31,6 +31,11 @@ class Build:
     jaxlib: str = ""
     """The release whose FFI headers it was compiled against."""
 
+    def __str__(self) -> str:
+        targets = ", ".join(f"sm_{name}" for name in self.architectures)
+        kernels = f"for {targets} with CUDA {self.toolkit}" if self.cuda else "without CUDA"
+        return "built {}, on FFI {}.{} (jaxlib {})".format(kernels, *self.ffi_version, self.jaxlib)
+
 
 @dataclass(frozen=True)
 class LoadFailure:

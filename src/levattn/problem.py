@@ -72,3 +72,19 @@ class Problem:
             "deterministic": self.deterministic,
         }
         return " ".join(words + [text for text, present in details.items() if present])
+
+
+LLAMA_LAYER = Problem(
+    batch=8,
+    q_len=4096,
+    kv_len=4096,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    value_size=128,
+    dtype="bfloat16",
+    scale=128**-0.5,
+    causal=True,
+    packed=True,
+)
+"""A typical call, for when there is no other to ask about: Llama 3 8B on packed rows."""

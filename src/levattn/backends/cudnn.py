@@ -11,7 +11,7 @@ import jax
 
 from levattn.backends import checks, cudnn_call
 from levattn.backends.install import UPGRADE_CUDNN
-from levattn.environment import Environment
+from levattn.environment import Environment, cudnn_release
 from levattn.objection import Objection
 from levattn.operands import Operands
 from levattn.problem import Problem
@@ -52,7 +52,7 @@ def _install(environment: Environment) -> Iterator[Objection]:
     if version is None:
         yield Objection("JAX cannot load the cuDNN library", UPGRADE_CUDNN)
         return
-    found = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+    found = cudnn_release(version)
     if version in (91000, 91001):
         yield Objection(f"cuDNN's front end refuses version {found}, for known bugs", UPGRADE_CUDNN)
     if capability == (10, 3) and version < 91100:

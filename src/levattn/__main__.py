@@ -1,0 +1,5 @@
+import sys
+
+from levattn.cli import main
+
+sys.exit(main())

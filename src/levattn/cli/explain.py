@@ -1,0 +1,44 @@
+"""`levattn explain`: the decisions that a config would get."""
+
+import argparse
+import json
+from typing import Any
+
+from levattn.cli import UsageError, model_calls
+from levattn.machines import MACHINES
+from levattn.selection import Decision
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.device is not None and options.device not in MACHINES:
+        raise UsageError(f"unknown device {options.device!r}. Valid names: {', '.join(MACHINES)}")
+    traced = model_calls.trace(options, MACHINES.get(options.device))
+    if options.json:
+        report = {
+            "has_key": traced.has_key,
+            "mesh": traced.mesh,
+            "microbatch": traced.microbatch,
+            "calls": [_as_json(decision) for decision in traced.decisions],
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        print(traced)
+        if options.device:
+            print(f"This assumes a sound install for --device {options.device}.")
+        if not traced.has_key:
+            print("attention_backend is not set, so the run is stock Levanter. With auto:")
+        for decision in traced.decisions or ["The model makes no attention call that is routed."]:
+            print(f"\n{decision}")
+    return 1 if any(decision.backend is None for decision in traced.decisions) else 0
+
+
+def _as_json(decision: Decision) -> dict[str, Any]:
+    return {
+        "call": str(decision.problem),
+        "device": decision.environment.device,
+        "backend": decision.backend,
+        "passed_over": [
+            {"backend": backend, "reason": objection.reason, "fix": objection.fix}
+            for backend, objection in decision.passed_over
+        ],
+    }

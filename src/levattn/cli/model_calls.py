@@ -1,0 +1,151 @@
+"""Finds the attention calls of a Levanter config by tracing its model, with no weights or data."""
+
+import argparse
+import importlib
+import math
+import typing
+import urllib.parse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, AxisType
+
+import levattn
+from levattn import dispatch, request
+from levattn.cli import UsageError
+from levattn.environment import Environment
+from levattn.objection import quote
+from levattn.selection import Decision
+
+_VOCABULARY = 1024
+"""It does not reach attention, and finding the real one would load the tokenizer."""
+
+
+@dataclass(frozen=True)
+class Run:
+    has_key: bool
+    """The config sets attention_backend. If not, the decisions are those of auto."""
+    mesh: dict[str, int]
+    microbatch: int
+    """Over all devices."""
+    decisions: list[Decision]
+
+    def __str__(self) -> str:
+        devices = math.prod(self.mesh.values())
+        axes = " x ".join(f"{name} {size}" for name, size in self.mesh.items() if size > 1)
+        where = f"{devices} devices ({axes})" if devices > 1 else "1 device"
+        return f"A microbatch of {self.microbatch} on {where}. Shapes are one device's share."
+
+
+def trace(options: argparse.Namespace, machine: Environment | None = None) -> Run:
+    """The run of `options.config` on `machine`, or on this one."""
+    config = _parse(options)
+    settings = request.settings()
+    if settings.request is None:
+        levattn.enable("auto")
+    try:
+        model = _model_config(config)
+        mesh = _mesh(config.trainer, options.devices, 1 if machine else jax.device_count())
+        microbatch = _microbatch(config.trainer, mesh)
+        with dispatch.rehearse(machine) as decisions:
+            _trace_model(config, model, mesh, microbatch)
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot trace the model of {options.config}: {quote(error)}") from error
+    finally:
+        request.set_settings(settings)
+    distinct = list(dict.fromkeys(decisions))
+    return Run(settings.request is not None, dict(mesh.shape), microbatch, distinct)
+
+
+def _parse(options: argparse.Namespace) -> Any:
+    if not urllib.parse.urlparse(options.config).scheme and not Path(options.config).is_file():
+        raise UsageError(f"there is no config file {options.config}")
+    import levanter.config
+
+    from levattn.plugin import config as config_keys
+
+    config_keys.install()  # the start-up hook may be off
+    program = importlib.import_module(f"levanter.main.{options.main}")
+
+    def keep(config: Any) -> Any:
+        return config
+
+    keep.__annotations__["config"] = typing.get_type_hints(program.main)["config"]
+    try:
+        return levanter.config.main(keep, args=["--config", options.config, *options.overrides])()
+    except Exception as error:  # YAML, draccus and each config class have their own
+        raise UsageError(f"cannot read {options.config}: {quote(error)}") from error
+
+
+def _model_config(config: Any) -> Any:
+    if not (config.initialize_from_hf and config.use_hf_model_config):
+        return config.model
+    from levanter.compat.hf_checkpoints import RepoRef
+    from transformers import AutoConfig
+
+    named = config.initialize_from_hf
+    source = RepoRef.from_string(
+        named if isinstance(named, str) else config.model.reference_checkpoint
+    )
+    found = AutoConfig.from_pretrained(source.model_name_or_path, revision=source.revision)
+    return config.model.from_hf_config(found)
+
+
+def _mesh(trainer: Any, asked: int | None, available: int) -> AbstractMesh:
+    slices = math.prod(size for size in trainer.mesh.dcn_axes.values() if size > 0)
+    fewest = slices * math.prod(size for size in trainer.mesh.axes.values() if size > 0)
+    devices = asked or (available if available % fewest == 0 else fewest)
+    try:
+        within, across = trainer.mesh.axis_shapes(devices, slices)
+    except ValueError as error:
+        raise UsageError(f"trainer.mesh does not fit --devices {devices}: {error}") from error
+    shape = within | across
+    kind = AxisType.Explicit if trainer.use_explicit_mesh_axes else AxisType.Auto
+    return AbstractMesh(tuple(shape.values()), tuple(shape), (kind,) * len(shape))
+
+
+def _microbatch(trainer: Any, mesh: AbstractMesh) -> int:
+    axes = trainer.compute_axis_mapping[trainer.batch_axis_name]
+    shards = math.prod(mesh.shape.get(a, 1) for a in ([axes] if isinstance(axes, str) else axes))
+    if trainer.per_device_parallelism > 0:
+        return trainer.per_device_parallelism * shards
+    sizes = trainer.train_batch_size
+    batch = sizes if isinstance(sizes, int) else max(step.value for step in sizes)
+    if batch <= 0 or batch % shards:
+        raise UsageError(
+            f"trainer.train_batch_size is {batch}, which {shards} data-parallel devices cannot "
+            "share. Fix: change it, or --devices"
+        )
+    return batch
+
+
+def _trace_model(config: Any, model_config: Any, mesh: AbstractMesh, microbatch: int) -> None:
+    import haliax as hax
+    from levanter.layers.attention import AttentionMask
+    from levanter.models.asr_model import ASRConfig
+
+    trainer = config.trainer
+    batch, vocabulary = (
+        hax.Axis(trainer.batch_axis_name, microbatch),
+        hax.Axis("vocab", _VOCABULARY),
+    )
+    positions = model_config.max_Pos.resize(config.train_seq_len or model_config.max_seq_len)
+
+    def forward() -> None:
+        key = jax.random.PRNGKey(0)
+        tokens, mask = hax.zeros((batch, positions), jnp.int32), AttentionMask.causal()
+        if isinstance(model_config, ASRConfig):
+            model = trainer.mp.cast_to_compute(model_config.build_asr(vocabulary, key=key))
+            audio = hax.zeros((batch, *model_config.AudioPos), trainer.mp.compute_dtype)
+            model(audio, tokens, mask, key=key)
+            return
+        if config.data.block_cross_document_attention:
+            mask = mask.with_segment_ids(tokens)
+        model = trainer.mp.cast_to_compute(model_config.build(vocabulary, key=key))
+        model.activations(tokens, mask, key=key)
+
+    with jax.sharding.use_abstract_mesh(mesh), hax.axis_mapping(trainer.compute_axis_mapping):
+        jax.eval_shape(forward)
