@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import levattn
-from levattn import oracle
+from levattn import arguments, oracle
 
 
 def runs(*rows):
@@ -85,6 +85,15 @@ def split(call):
         if name not in floats and isinstance(value, np.ndarray | jax.Array | tuple)
     }
     return floats, arrays, {n: v for n, v in call.items() if n not in floats and n not in arrays}
+
+
+def problem_of(call):
+    floats, arrays, static = split(call)
+    problems = []
+    jax.eval_shape(
+        lambda given: problems.append(arguments.normalise(**given, **static)[0]), floats | arrays
+    )
+    return problems[0]
 
 
 def both_passes(backend, call, transform=lambda attend: attend):

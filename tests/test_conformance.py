@@ -14,22 +14,23 @@ import numpy as np
 import pytest
 
 import levattn
-from cases import CASES, MAY_DECLINE, PACKED, assert_matches, both_passes, case, runs, split
-from levattn import arguments, checkpoint_names, environment, machines, probe, request
+from cases import (
+    CASES,
+    MAY_DECLINE,
+    PACKED,
+    assert_matches,
+    both_passes,
+    case,
+    problem_of,
+    runs,
+    split,
+)
+from levattn import checkpoint_names, environment, machines, probe, request
 from levattn.selection import select
 
 SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names(
     checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP
 )
-
-
-def problem_of(call):
-    floats, arrays, static = split(call)
-    problems = []
-    jax.eval_shape(
-        lambda given: problems.append(arguments.normalise(**given, **static)[0]), floats | arrays
-    )
-    return problems[0]
 
 
 @functools.cache

@@ -12,13 +12,11 @@ from cases import CASES, split
 from levattn import environment, machines, probe
 from test_conformance import *  # noqa: F403
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu", reason="here test_conformance.py runs the real cuDNN"
-)
-
 
 @pytest.fixture
 def backend(monkeypatch):
+    if jax.default_backend() != "cpu":
+        pytest.skip("here test_conformance.py runs the real cuDNN")
     cudnn_double.install()
     monkeypatch.setattr(environment, "current", lambda: machines.MACHINES["h100"])
     monkeypatch.setenv(probe.OFF_SWITCH, "1")

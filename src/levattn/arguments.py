@@ -63,9 +63,7 @@ def normalise(
         bias=None if bias is None else _bias(bias, scores_shape),
         sinks=None if sinks is None else _sinks(sinks, heads),
         dropout_seeds=(
-            dropout.draw_seeds(dropout_key, batch, heads)
-            if dropout_rate and dropout_key is not None
-            else None
+            dropout.draw_seeds(_key(dropout_key), batch, heads) if dropout_rate else None
         ),
     )
     problem = Problem(
@@ -90,7 +88,7 @@ def normalise(
         soft_cap=_soft_cap(soft_cap),
         dropout_rate=dropout_rate,
         deterministic=_deterministic(deterministic),
-        precision=precision if q.dtype.itemsize > 2 else None,
+        precision=_precision(precision, q.dtype),
     )
     return problem, operands
 
@@ -167,6 +165,27 @@ def _dropout_rate(value: float, key: jax.Array | None) -> float:
             f"dropout_rate={rate} needs a dropout_key. At inference, pass a rate of 0."
         )
     return rate
+
+
+def _key(value: Any) -> jax.Array:
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    raw = dtype == jnp.uint32 and value.ndim == 1
+    if not (typed or raw):
+        got = repr(value) if dtype is None else f"{dtype} {shape}"
+        raise TypeError(f"dropout_key must be one random key, like jax.random.key(0), got {got}.")
+    return value
+
+
+def _precision(value: PrecisionLike, dtype: np.dtype) -> PrecisionLike:
+    if isinstance(value, str) and value not in jax.lax.DotAlgorithmPreset.__members__:
+        try:
+            jax.lax.Precision(value)
+        except ValueError:
+            raise ValueError(
+                f'precision must be "default", "high" or "highest", or None, got {value!r}.'
+            ) from None
+    return value if dtype.itemsize > 2 else None
 
 
 def _deterministic(value: bool | None) -> bool:

@@ -91,7 +91,7 @@ def _idle_gpu(driver: nvidia.Driver) -> Objection:
     situation = f"JAX runs on the CPU, not on this machine's {driver.gpus[0]}, because"
     extra = "cuda12" if driver.cuda and driver.cuda[0] < 13 else "cuda13"
     install = f'pip install "jax[{extra}]=={jax.__version__}"'
-    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    platforms = jax.config.jax_platforms
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if platforms and platforms.split(",")[0] == "cpu":
         return Objection(f"{situation} JAX_PLATFORMS is {platforms!r}", "unset JAX_PLATFORMS")

@@ -103,7 +103,7 @@ def evaluate(
     if dropout_rate and dropout_key is not None:
         seeds: Any = np.asarray(dropout.draw_seeds(dropout_key, batch, heads))
         kept = dropout.keep(seeds, positions, np.arange(kv_len), dropout_rate)  # type: ignore[arg-type]
-        gain = np.asarray(kept, wide) / (1 - dropout_rate)
+        gain = np.where(kept, 1 / (1 - dropout_rate), 0).astype(wide)
     dropped = store(weights * gain)
 
     d_weights = store(d_out @ v.mT) * gain

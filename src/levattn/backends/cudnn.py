@@ -53,6 +53,8 @@ def _install(environment: Environment) -> Iterator[Objection]:
         yield Objection("JAX cannot load the cuDNN library", UPGRADE_CUDNN)
         return
     found = cudnn_release(version)
+    if version < 90200:
+        yield Objection(f"needs cuDNN 9.2 or later, got {found}", UPGRADE_CUDNN)
     if version in (91000, 91001):
         yield Objection(f"cuDNN's front end refuses version {found}, for known bugs", UPGRADE_CUDNN)
     if capability == (10, 3) and version < 91100:

@@ -27,7 +27,9 @@ def run(options: argparse.Namespace) -> int:
             print(f"This assumes a sound install for --device {options.device}.")
         if not traced.has_key:
             print("attention_backend is not set, so the run is stock Levanter. With auto:")
-        for decision in traced.decisions or ["The model makes no attention call that is routed."]:
+        if not traced.decisions:
+            print("The model makes no attention call that is routed.")
+        for decision in traced.decisions:
             print(f"\n{decision}")
     return 1 if any(decision.backend is None for decision in traced.decisions) else 0
 

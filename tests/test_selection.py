@@ -1,0 +1,224 @@
+"""Which backend a call gets, and why, on machines that are described and need not be here."""
+
+import dataclasses
+
+import pytest
+
+from cases import CASES, MAY_DECLINE, problem_of
+from levattn import AttentionBackend, request
+from levattn.machines import MACHINES
+from levattn.native import Build, LoadFailure
+from levattn.nvidia import Driver
+from levattn.objection import Objection
+from levattn.problem import LLAMA_LAYER
+from levattn.selection import select
+
+H100 = MACHINES["h100"]
+NO_MODULE = LoadFailure(absent=True, error="ModuleNotFoundError: No module named 'levattn._native'")
+
+
+def machine(name="h100", **changes):
+    return dataclasses.replace(MACHINES[name], **changes)
+
+
+def built(**changes):
+    return dataclasses.replace(H100.build, **changes)
+
+
+def decide(environment=H100, backend="auto", from_levanter=False, objections=(), **changes):
+    return select(
+        dataclasses.replace(LLAMA_LAYER, **changes),
+        environment,
+        request.parse(backend),
+        from_levanter=from_levanter,
+        objections=objections,
+    )
+
+
+def reasons(decision, backend):
+    return "\n".join(str(objection) for name, objection in decision.passed_over if name == backend)
+
+
+def assert_mentions(text, *fragments):
+    assert [fragment for fragment in fragments if fragment not in text] == [], text
+
+
+def test_hopper_takes_flash_with_nothing_to_explain():
+    assert str(decide()) == (
+        "levattn: using flash for bfloat16 q[8,4096,32,128] kv_heads=8 causal packed "
+        "on NVIDIA H100 (sm_90)"
+    )
+
+
+def test_float32_falls_to_the_reference_with_the_value_and_the_fix():
+    assert str(decide(dtype="float32")).splitlines() == [
+        "levattn: using reference for float32 q[8,4096,32,128] kv_heads=8 causal packed "
+        "on NVIDIA H100 (sm_90)",
+        "  flash: needs bfloat16 or float16, got float32. Fix: set trainer.mp to p=f32,c=bfloat16",
+        "  cudnn: needs bfloat16 or float16, got float32. Fix: set trainer.mp to p=f32,c=bfloat16",
+    ]
+
+
+@pytest.mark.parametrize("name", ["a100", "l4", "h100", "b200", "rtx5090"])
+def test_cudnn_stands_in_from_ampere_on(name):
+    assert decide(machine(name, build=NO_MODULE)).backend == "cudnn"
+
+
+@pytest.mark.parametrize(("name", "capability"), [("v100", "sm_70"), ("t4", "sm_75")])
+def test_older_gpus_get_the_reference(name, capability):
+    decision = decide(machine(name))
+    assert decision.backend == "reference"
+    assert capability in reasons(decision, "flash")
+    assert capability in reasons(decision, "cudnn")
+
+
+def test_a_tpu_is_left_to_levanter_if_the_call_came_from_it():
+    assert decide(machine("tpu"), from_levanter=True).backend == "levanter"
+    assert decide(machine("tpu")).backend == "reference"
+
+
+def test_other_gpus_get_the_reference():
+    decision = decide(machine("cpu", platform="rocm", device_kind="AMD MI300X"))
+    assert decision.backend == "reference"
+    assert "rocm" in reasons(decision, "cudnn")
+
+
+def test_every_objection_is_given_not_only_the_first():
+    decision = decide(machine("v100"), dtype="float32", head_size=512, soft_cap=50.0)
+    assert_mentions(reasons(decision, "cudnn"), "sm_70", "float32", "512", "soft cap, got 50.0")
+    assert_mentions(reasons(decision, "flash"), "sm_70", "float32", "512")
+
+
+def test_a_named_backend_gives_the_same_reasons_and_never_falls_back():
+    named, auto = decide(backend="flash", dtype="float32"), decide(dtype="float32")
+    assert named.backend is None
+    assert reasons(named, "flash") == reasons(auto, "flash") != ""
+
+
+def test_a_list_is_tried_in_its_order_and_no_further():
+    assert decide(backend=["cudnn", "flash"]).backend == "cudnn"
+    assert decide(backend=["cudnn", "flash"], soft_cap=50.0).backend == "flash"
+    assert decide(backend=["flash", "cudnn"], dtype="float32").backend is None
+    assert decide(backend=["cudnn", "auto"], dtype="float32").backend == "reference"
+
+
+def test_plain_arrays_cannot_go_to_levanter():
+    assert "plain arrays" in reasons(decide(backend="levanter"), "levanter")
+
+
+def test_an_argument_that_we_do_not_know_is_never_dropped():
+    unknown = [Objection("does not know the argument 'alibi'", "upgrade")]
+    assert decide(from_levanter=True, objections=unknown).backend == "levanter"
+    assert decide(backend="reference", from_levanter=True, objections=unknown).backend is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "fragments"),
+    [
+        ({"build": NO_MODULE}, ["not installed", "pip install"]),
+        ({"build": LoadFailure(False, "ImportError: undefined symbol: f")}, ["symbol: f"]),
+        ({"build": Build(cuda=False)}, ["without CUDA", "nvcc", "pip install"]),
+        (
+            {
+                "build": built(ffi_version=(0, 5), jaxlib="0.12.0"),
+                "ffi_version": (0, 4),
+                "jaxlib": "0.11.1",
+            },
+            ["FFI version 0.5 (jaxlib 0.12.0)", "jaxlib 0.11.1 has 0.4"],
+        ),
+        (
+            {"driver": Driver(version="535.104.05", cuda=(12, 2))},
+            ["sm_90a", "CUDA 13.0", "NVIDIA H100", "driver 535.104.05 (CUDA 12.2)"],
+        ),
+        ({"build": built(architectures=("100a",))}, ["sm_100a", "CUDA 13.0", "sm_90", "580.65"]),
+        (
+            {"failed_probes": (("flash", "No registered implementation for custom call to f"),)},
+            ["not registered for cuda", "custom call to f"],
+        ),
+    ],
+    ids=["absent", "damaged", "no-cuda", "newer-ffi", "old-driver", "architecture", "unregistered"],
+)
+def test_a_broken_flash_install_is_named_and_cudnn_stands_in(changes, fragments):
+    decision = decide(machine(**changes))
+    assert decision.backend == "cudnn"
+    assert_mentions(reasons(decision, "flash"), *fragments)
+
+
+def test_older_ffi_headers_and_a_driver_of_the_same_major_version_are_fine():
+    build = built(ffi_version=(0, 3), toolkit="13.2")
+    assert decide(machine(build=build, ffi_version=(0, 4))).backend == "flash"
+
+
+@pytest.mark.parametrize(("name", "capability"), [("t4", "sm_75"), ("rtx5090", "sm_120")])
+def test_a_hopper_build_on_another_gpu_lists_both_sides(name, capability):
+    decision = decide(machine(name, build=built(architectures=("90a",))))
+    assert_mentions(reasons(decision, "flash"), "sm_90a", capability, "driver 580", "CUDA 13.0")
+
+
+@pytest.mark.parametrize(
+    ("environment", "changes", "fragment"),
+    [
+        (machine(cudnn_version=None), {}, "cannot load the cuDNN library"),
+        (machine(cudnn_version=91001), {}, "9.10.1"),
+        (machine(cudnn_version=90100), {"window": 128, "packed": False}, "9.1.0"),
+        (machine("b200", compute_capability=(10, 3), cudnn_version=91002), {}, "9.10.2"),
+        (machine(failed_probes=(("cudnn", "libnvrtc.so: not found"),)), {}, "libnvrtc.so"),
+        (machine("a100"), {"head_size": 256}, "at most 128, got 256"),
+        (machine("b200"), {"head_size": 256}, "at most 128, got 256"),  # only backward fails
+        (H100, {"has_sinks": True}, "sinks"),
+        (H100, {"dropout_rate": 0.1}, "rate of 0.1"),
+        (H100, {"has_bias": True}, "bias"),
+        (H100, {"deterministic": True}, "--xla_gpu_exclude_nondeterministic_ops"),
+        (machine("a100", xla_deterministic=True), {"deterministic": True}, "cannot promise"),
+        (H100, {"q_len": 32768, "kv_len": 32768}, "dense mask of 16.00 GiB"),
+        (H100, {"batch": 128, "packed": False}, "2^31"),
+        (H100, {"batch": 65536, "q_len": 1, "kv_len": 1, "heads": 8, "packed": False}, "65536"),
+    ],
+)
+def test_cudnn_declines_what_it_would_get_wrong(environment, changes, fragment):
+    decision = decide(environment, "cudnn", **changes)
+    assert decision.backend is None
+    assert fragment in reasons(decision, "cudnn")
+
+
+def test_cudnn_is_deterministic_on_hopper_under_the_flag():
+    assert decide(machine(xla_deterministic=True), "cudnn", deterministic=True).backend == "cudnn"
+
+
+def test_an_idle_gpu_is_the_reason_given():
+    idle = Objection("JAX's CUDA plugin is not installed", "pip install it")
+    assert str(idle) in reasons(decide(machine("cpu", idle_gpu=idle)), "cudnn")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_hopper_backends_decline_only_what_they_may(name):
+    problem = problem_of(CASES[name].draw()[0])
+    for backend, may_decline in MAY_DECLINE.items():
+        decision = select(problem, H100, request.parse(backend))
+        assert decision.backend == backend or may_decline(problem), str(decision)
+    for environment in MACHINES.values():
+        assert select(problem, environment, request.AUTO).backend is not None
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (" Flash ", "flash"),
+        ("CUDNN", "cudnn"),
+        (AttentionBackend.REFERENCE, "reference"),
+        ("flash, cudnn", "[flash, cudnn]"),
+        ("[flash,cudnn,]", "[flash, cudnn]"),
+        (("cudnn", "Flash", "cudnn"), "[cudnn, flash]"),
+    ],
+)
+def test_names_are_read_as_people_type_them(written, meant):
+    assert str(request.parse(written)) == meant
+
+
+@pytest.mark.parametrize(
+    ("written", "fragment"),
+    [("flsh", "Did you mean 'flash'"), (["auto", "x"], "'x'"), ("", "empty"), (3, "got 3")],
+)
+def test_a_bad_name_lists_the_valid_ones(written, fragment):
+    with pytest.raises(ValueError, match=f"{fragment}.*auto, flash, cudnn, reference, levanter"):
+        request.parse(written)
