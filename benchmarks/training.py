@@ -105,7 +105,7 @@ def measure(trainer: Trainer, config: dict[str, Any], variant: Variant) -> Resul
             result.losses.append(step.loss)
             result.step_seconds.append(step.seconds)
             if step.number == 0:
-                report(*trainer.decisions())
+                report(*trainer.log.decisions())
             if step.number % REPORT_EVERY == 0:
                 report(
                     f"{variant.name} after {time.perf_counter() - start:.0f} s: "
@@ -116,11 +116,11 @@ def measure(trainer: Trainer, config: dict[str, Any], variant: Variant) -> Resul
     except TrainingFailed as error:
         result.error = str(error)
     except TimeoutError:
-        result.error = "out of time. Its last output:\n" + "\n".join(trainer.log[-3:])
+        result.error = "out of time. Its last output:\n" + "\n".join(trainer.log.lines[-3:])
     if timed := result.step_seconds[WARM_UP_STEPS:]:
         result.median_seconds = statistics.median(timed)
     result.wall_seconds = time.perf_counter() - start
-    result.decisions = trainer.decisions()
+    result.decisions = trainer.log.decisions()
     return result
 
 

@@ -18,7 +18,7 @@ def _show_training(trainer: Trainer, config: Path) -> None:
     losses: list[float] = []
     for step in trainer.train(load_config(config)):
         if not losses:
-            print(*trainer.decisions(), sep="\n", end="\n\n")
+            print(*trainer.log.decisions(), sep="\n", end="\n\n")
         losses.append(step.loss)
         if step.number % _REPORT_EVERY == 0:
             print(f"step {step.number:3}  loss {step.loss:.3f}  {step.seconds:6.2f} s", flush=True)

@@ -1,32 +1,24 @@
-"""Run Levanter's unmodified `train_lm` in a child process, offline, and read what it logs."""
+"""Run Levanter's unmodified `train_lm` in a child process, offline."""
 
-import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import draccus
 import yaml
 
+from levattn.demo.log import Log, Step
+
 MAIN = "levanter.main.train_lm"
 
-_RECORD_START = '{"tracker": "json_logger"'
 _LINES_IN_ERROR = 40
 
 
 class TrainingFailed(RuntimeError):
     """Levanter exited with an error. The message ends with its last output."""
-
-
-@dataclass(frozen=True)
-class Step:
-    number: int
-    loss: float
-    seconds: float
 
 
 def load_config(path: Path) -> dict[str, Any]:
@@ -55,16 +47,20 @@ class Trainer:
     it touches a device. So several can pay for their imports together and then train in turn.
     """
 
-    def __init__(self, root: Path, *, launcher: bool, arguments: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        *,
+        launcher: bool,
+        arguments: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         module = ["levattn.launch", MAIN] if launcher else [MAIN]
-        self.log: list[str] = []
-        """Every line of output so far that is not a tracker record."""
-        self.summary: dict[str, Any] = {}
-        self.hyperparameters: dict[str, Any] = {}
+        self.log = Log()
         self._child = subprocess.Popen(
             [sys.executable, "-m", *module, "--config_path", "/dev/stdin", *arguments],
             cwd=root,
-            env=offline_environment(root),
+            env=offline_environment(root) | dict(variables or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -89,39 +85,7 @@ class Trainer:
         except BrokenPipeError:
             pass  # it has failed already, and its output says why
 
-        losses: dict[int, float] = {}
-        last = -1
-        for record in self._records(self._child.stdout):
-            number, metrics = record.get("step"), record.get("metrics", {})
-            if record["event"] == "summary":
-                self.summary |= metrics
-            elif record["event"] == "hparams":
-                self.hyperparameters |= record["hparams"]
-            elif "train/loss" in metrics:
-                losses[number] = metrics["train/loss"]
-            elif "throughput/duration" in metrics and number > last:  # the last is logged twice
-                last = number
-                yield Step(number, losses[number], metrics["throughput/duration"])
-
+        yield from self.log.read(self._child.stdout)
         if status := self._child.wait():
-            tail = "\n".join(self.log[-_LINES_IN_ERROR:])
+            tail = "\n".join(self.log.lines[-_LINES_IN_ERROR:])
             raise TrainingFailed(f"{MAIN} exited with status {status}:\n{tail}")
-
-    def decisions(self) -> list[str]:
-        """What levattn has logged so far, each message with its indented reasons."""
-        messages: list[str] = []
-        continues = False
-        for line in self.log:
-            if "levattn: " in line:
-                messages.append(line[line.rindex("levattn: ") :])
-                continues = True
-            elif continues := continues and line.startswith("  "):
-                messages[-1] += "\n" + line
-        return messages
-
-    def _records(self, lines: Iterator[str]) -> Iterator[Any]:
-        for line in lines:
-            if _RECORD_START in line:
-                yield json.JSONDecoder().raw_decode(line, line.index(_RECORD_START))[0]
-            else:
-                self.log.append(line.rstrip())

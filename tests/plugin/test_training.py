@@ -1,0 +1,213 @@
+"""The shipped configs, shrunk, through the unmodified `python -m levanter.main.train_lm`."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("levanter")
+
+import yaml
+from safetensors.numpy import load_file
+
+from levattn.demo import corpus
+from levattn.demo.log import Log
+from levattn.demo.trainer import Trainer, load_config, offline_environment
+from processes import free_port
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+STEPS, KEPT_STEP = 6, 2
+SAME_LOSS = 2e-5
+"""Relative. The runs are in float32, and differ only in the order of their sums."""
+
+
+def shrunk(name, **trainer):
+    config = load_config(CONFIGS / f"{name}.yaml")
+    config["model"] |= {"max_seq_len": 64, "hidden_dim": 32, "intermediate_dim": 64}
+    config["model"] |= {"num_layers": 2, "num_heads": 4, "num_kv_heads": 2}
+    config["optimizer"] = {"learning_rate": 1e-2, "warmup": 0}
+    config["trainer"] |= {"mp": "f32", "train_batch_size": 8, "num_train_steps": STEPS}
+    config["trainer"] |= {"require_accelerator": False, "id": "run", **trainer}
+    return config
+
+
+def cpu_devices(count):
+    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+
+
+@dataclass
+class Run:
+    root: Path
+    log: Log
+    losses: dict[int, float]
+
+    def assert_follows(self, other, first=0, tolerance=SAME_LOSS):
+        assert list(self.losses) == list(range(first, STEPS))
+        expected = [other.losses[step] for step in self.losses]
+        np.testing.assert_allclose(list(self.losses.values()), expected, rtol=tolerance)
+
+
+def train(root, config, *arguments, devices=1, launcher=False, **variables):
+    corpus.prepare(root)
+    variables |= cpu_devices(devices)
+    with Trainer(root, launcher=launcher, arguments=arguments, variables=variables) as trainer:
+        return Run(root, trainer.log, {step.number: step.loss for step in trainer.train(config)})
+
+
+def compile_cache(folder):
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(folder),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_LOG_COMPILES": "1",
+    }
+
+
+def one_device(root, runs):
+    config = shrunk("demo", checkpointer={"base_path": "checkpoints", "keep": [{"every": 2}]})
+    return train(root, config | {"hf_save_path": "hf"}, **compile_cache(root / "compiled"))
+
+
+def resumed(runs):
+    (checkpoint,) = runs["one_device"].result().root.glob(f"checkpoints/run/step-{KEPT_STEP}")
+    return shrunk("demo", load_checkpoint=True, load_checkpoint_path=str(checkpoint))
+
+
+def second_start(root, runs):
+    cache = compile_cache(runs["one_device"].result().root / "compiled")
+    return train(root, resumed(runs), launcher=True, **cache)
+
+
+def other_backend(root, runs):
+    return train(root, resumed(runs), "--attention_backend", "levanter")
+
+
+def no_plugin(root, runs):
+    config = resumed(runs) | {"hf_save_path": "hf"}
+    del config["attention_backend"]
+    return train(root, config, LEVATTN_DISABLE="1")
+
+
+def tensor_parallel(root, runs):
+    return train(root, shrunk("tensor_parallel"), devices=4)
+
+
+def long_context(root, runs):
+    return train(root, shrunk("long_context"), devices=4)
+
+
+def fp8(root, runs):
+    return train(root, shrunk("llama_900m_fp8"))
+
+
+HIDE_MODULE_FROM_RANK_1 = """
+import sys
+if "process_id 1" in " ".join(sys.orig_argv):
+    sys.modules["levattn._native"] = None
+"""
+
+
+def two_processes(root, runs):
+    corpus.prepare(root)
+    config = shrunk("process_per_device", per_device_parallelism=2)
+    (root / "config.yaml").write_text(yaml.safe_dump(config))
+    (root / "sitecustomize.py").write_text(HIDE_MODULE_FROM_RANK_1)
+    variables = offline_environment(root) | cpu_devices(1)
+    variables |= {"RANKS": "2", "PORT": str(free_port()), "PYTHON": sys.executable}
+    variables["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(root), variables.get("PYTHONPATH")])
+    )
+    done = subprocess.run(
+        [CONFIGS / "launch" / "one_node.sh", "config.yaml"],
+        cwd=root,
+        env=variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:]
+    log = Log()
+    return Run(root, log, {step.number: step.loss for step in log.read(done.stdout.splitlines())})
+
+
+RUNS = [one_device, tensor_parallel, long_context, fp8]
+RUNS += [second_start, other_backend, no_plugin, two_processes]
+
+
+@pytest.fixture(scope="module")
+def run(request, tmp_path_factory):
+    """Starts the runs of the selected tests, two at a time. `run(f)` waits for that of `f`."""
+    selected = " ".join(item.name for item in request.session.items if item.path == request.path)
+    runs = {}
+    with ThreadPoolExecutor(2) as pool:
+        for start in RUNS:
+            if start is one_device or start.__name__ in selected:
+                root = tmp_path_factory.mktemp(start.__name__)
+                runs[start.__name__] = pool.submit(start, root, runs)
+        yield lambda start: runs[start.__name__].result()
+        pool.shutdown(cancel_futures=True)
+
+
+def test_one_device_learns_and_reports(run):
+    done = run(one_device)
+    assert done.losses[STEPS - 1] < done.losses[0] - 0.5
+    (decision,) = done.log.decisions()
+    assert "using reference for float32 q[8,64,4,8] kv_heads=2 causal packed on cpu" in decision
+    assert done.log.summary["attention/backend"] == "reference"
+    assert done.log.summary["attention/decisions"] == decision
+    assert done.log.hyperparameters["attention_backend"] == "auto"
+
+
+def test_tensor_parallel_equals_one_device(run):
+    run(tensor_parallel).assert_follows(run(one_device))
+    (decision,) = run(tensor_parallel).log.decisions()
+    assert "q[4,64,2,8] kv_heads=1" in decision
+
+
+def test_long_context_equals_one_device(run):
+    run(long_context).assert_follows(run(one_device))
+    (decision,) = run(long_context).log.decisions()
+    assert "q[4,16,4,8] kv_heads=2 kv_len=64" in decision
+
+
+def test_fp8_stays_near_float32(run):
+    run(fp8).assert_follows(run(one_device), tolerance=2**-4)  # E4M3 rounds to 4 bits
+    assert run(fp8).losses != run(one_device).losses
+    assert run(fp8).log.summary["attention/backend"] == "reference"
+
+
+def test_a_second_start_compiles_no_step(run):
+    def hit(done):
+        return any("cache hit for 'jit__train_step" in line for line in done.log.lines)
+
+    assert hit(run(second_start)) and not hit(run(one_device))
+    run(second_start).assert_follows(run(one_device), first=KEPT_STEP + 1, tolerance=0)
+
+
+def test_a_checkpoint_resumes_under_the_other_backend(run):
+    run(other_backend).assert_follows(run(one_device), first=KEPT_STEP + 1)
+    assert run(other_backend).log.summary["attention/backend"] == "levanter"
+
+
+def test_a_checkpoint_resumes_and_exports_with_no_plugin(run):
+    ours, stock = run(one_device), run(no_plugin)
+    stock.assert_follows(ours, first=KEPT_STEP + 1)
+    assert not stock.log.decisions()
+
+    folders = [next(done.root.glob("hf/**/config.json")).parent for done in (ours, stock)]
+    assert len({(folder / "config.json").read_text() for folder in folders}) == 1
+    got, expected = (load_file(folder / "model.safetensors") for folder in folders)
+    assert got.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(got[name], expected[name], atol=1e-4)
+
+
+def test_two_processes_equal_one_device(run):
+    run(two_processes).assert_follows(run(one_device))
+    # One rank logs, and only the microbatch, though Levanter traces the whole batch too.
+    (decision,) = run(two_processes).log.decisions()
+    assert "q[2,64,4,8]" in decision
