@@ -1,13 +1,20 @@
 """Set-up for the whole suite. It imports no Levanter or hypothesis: a GPU host may lack them."""
 
+import contextlib
+import ctypes
 import os
 import tempfile
 
 import pytest
+from numpy.linalg import _umath_linalg
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# On a busy machine, BLAS threads make the oracle's small products 30 times slower. It is too late
+# for OPENBLAS_NUM_THREADS, as a pytest plugin has loaded NumPy.
+with contextlib.suppress(AttributeError):  # another BLAS
+    ctypes.CDLL(_umath_linalg.__file__).scipy_openblas_set_num_threads64_(1)
 
 # Left alone, Levanter contacts wandb, the Hugging Face hub and a cloud metadata server.
 _marin_prefix = tempfile.TemporaryDirectory(prefix="levattn-tests-")

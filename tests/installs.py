@@ -2,7 +2,6 @@
 
 import importlib.machinery
 import importlib.util
-import json
 import os
 import shutil
 import subprocess
@@ -58,13 +57,3 @@ def python(program, env=None):
     result = run("-c", textwrap.dedent(program), env=env)
     assert result.returncode == 0, result.stderr
     return result
-
-
-def check(name, env=None):
-    """The findings, by topic, of one of `doctor`'s checks."""
-    program = f"""
-        import dataclasses, json
-        from levattn.cli import doctor
-        print(json.dumps({{f.topic: dataclasses.asdict(f) for f in doctor._run_check({name!r})}}))
-        """
-    return json.loads(python(program, env).stdout)

@@ -77,7 +77,8 @@ def _parse(options: argparse.Namespace) -> Any:
     try:
         return levanter.config.main(keep, args=["--config", options.config, *options.overrides])()
     except Exception as error:  # YAML, draccus and each config class have their own
-        raise UsageError(f"cannot read {options.config}: {quote(error)}") from error
+        cause = f" ({quote(error.__cause__)})" if error.__cause__ else ""
+        raise UsageError(f"cannot read {options.config}: {quote(error)}{cause}") from error
 
 
 def _model_config(config: Any) -> Any:
@@ -126,26 +127,31 @@ def _trace_model(config: Any, model_config: Any, mesh: AbstractMesh, microbatch:
     import haliax as hax
     from levanter.layers.attention import AttentionMask
     from levanter.models.asr_model import ASRConfig
+    from levanter.utils.tree_utils import inference_mode
 
-    trainer = config.trainer
-    batch, vocabulary = (
-        hax.Axis(trainer.batch_axis_name, microbatch),
-        hax.Axis("vocab", _VOCABULARY),
-    )
-    positions = model_config.max_Pos.resize(config.train_seq_len or model_config.max_seq_len)
+    trainer, speech = config.trainer, isinstance(model_config, ASRConfig)
+    batch, positions = hax.Axis(trainer.batch_axis_name, microbatch), model_config.max_Pos
+    if config.train_seq_len is not None and not speech:
+        if not 0 < config.train_seq_len <= positions.size:
+            raise UsageError(
+                f"train_seq_len must be from 1 to model.max_seq_len ({positions.size}), "
+                f"got {config.train_seq_len}"
+            )
+        positions = positions.resize(config.train_seq_len)
 
     def forward() -> None:
         key = jax.random.PRNGKey(0)
+        build = model_config.build_asr if speech else model_config.build
+        model = build(hax.Axis("vocab", _VOCABULARY), key=key)
+        model = inference_mode(trainer.mp.cast_to_compute(model), False)
         tokens, mask = hax.zeros((batch, positions), jnp.int32), AttentionMask.causal()
-        if isinstance(model_config, ASRConfig):
-            model = trainer.mp.cast_to_compute(model_config.build_asr(vocabulary, key=key))
-            audio = hax.zeros((batch, *model_config.AudioPos), trainer.mp.compute_dtype)
-            model(audio, tokens, mask, key=key)
-            return
-        if config.data.block_cross_document_attention:
-            mask = mask.with_segment_ids(tokens)
-        model = trainer.mp.cast_to_compute(model_config.build(vocabulary, key=key))
-        model.activations(tokens, mask, key=key)
+        if speech:
+            axes = (batch, model_config.Mels, model_config.MelPos)
+            model(hax.zeros(axes, trainer.mp.compute_dtype), tokens, mask, key=key)
+        elif config.data.block_cross_document_attention:
+            model.activations(tokens, mask.with_segment_ids(tokens), key=key)
+        else:
+            model.activations(tokens, mask, key=key)
 
     with jax.sharding.use_abstract_mesh(mesh), hax.axis_mapping(trainer.compute_axis_mapping):
         jax.eval_shape(forward)
