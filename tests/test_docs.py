@@ -1,0 +1,41 @@
+"""The pages on backends and the API say what the code does."""
+
+import inspect
+import re
+
+import pytest
+
+import levattn
+import support_table
+from levattn import cli, request
+from levattn.machines import MACHINES
+
+DOCS = support_table.PAGE.parent
+
+
+def test_the_support_tables_are_current():
+    page = support_table.PAGE.read_text()
+    assert page == support_table.updated(page), "run `python tests/support_table.py`"
+
+
+@pytest.mark.parametrize("name", ["python-api.md", "architecture.md"])
+def test_the_examples_run(name):
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)
+    assert any("assert" in example for example in examples)
+    try:
+        exec("\n".join(examples), {})
+    finally:
+        request.set_settings(request.Settings())
+
+
+def test_every_argument_is_documented():
+    page = (DOCS / "python-api.md").read_text()
+    assert [
+        p for p in inspect.signature(levattn.attention).parameters if f"`{p}`" not in page
+    ] == []
+
+
+def test_the_help_lists_every_machine(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["explain", "--help"])
+    assert set(MACHINES) <= set(re.findall(r"\w+", capsys.readouterr().out))
