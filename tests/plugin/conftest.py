@@ -26,3 +26,12 @@ def devices():
         pytest.skip("needs 4 devices")
     assert len(found) >= 4, "JAX was started before tests/plugin/conftest.py was read"
     return found[:4]
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles():
+    """These tests compile many tiny programs, and run each once."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -12,6 +12,7 @@ from levattn import (
     arguments,
     decision_log,
     dispatch,
+    native,
     oracle,
     sharding,
     sharding_local,
@@ -216,16 +217,22 @@ def test_every_shards_call_on_one_device(backend, window):
 
 
 @pytest.mark.parametrize("backend", [AttentionBackend.FLASH, AttentionBackend.CUDNN])
-def test_fused_backends_lower_with_local_shapes(backend):
-    mesh = AbstractMesh((2, 2, 2), ("data", "context", "model"), (AUTO,) * 3)
-    inputs, d_out = arrays(q_len=512, kv_heads=1, size=64, dtype=jnp.bfloat16)
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_fused_backends_trace_with_local_shapes(backend, kind):
+    if backend == "flash" and not getattr(native.load(), "cuda", False):
+        pytest.skip("needs a build with CUDA, but no GPU")
+    mesh = AbstractMesh((2, 2, 2), ("data", "context", "model"), (kind,) * 3)
+    inputs, _ = arrays(q_len=512, kv_heads=1, size=64, dtype=jnp.bfloat16)
+    if backend == "flash":
+        inputs["sinks"] = normal(4)
 
     def attend(x):
         problem, operands = arguments.normalise(**x, causal=True, segment_ids=documents(4, 512))
-        return sharding.run(backend, sharding.plan(problem, operands), operands)
+        plan = sharding.plan(problem, operands, P("data", "context", "model"))
+        return sharding.run(backend, plan, operands).astype(jnp.float32).sum()
 
     with jax.sharding.use_abstract_mesh(mesh):
-        program = str(with_gradients(attend).trace(inputs, d_out).jaxpr)
+        program = str(jax.make_jaxpr(jax.grad(attend))(inputs))
     assert "bf16[2,128,2,64]" in program
 
 

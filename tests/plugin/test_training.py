@@ -37,7 +37,8 @@ def shrunk(name, **trainer):
 
 
 def cpu_devices(count):
-    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)} | quick
 
 
 @dataclass

@@ -12,6 +12,7 @@ from levattn.demo import corpus
 from levattn.demo.trainer import MAIN, Trainer, TrainingFailed, load_config
 
 _REPORT_EVERY = 5
+_INSTALLED_CONFIGS = Path(__file__).parents[1] / "configs"
 
 
 def _show_training(trainer: Trainer, config: Path) -> None:
@@ -28,11 +29,14 @@ def _show_training(trainer: Trainer, config: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m levattn.demo", description=__doc__)
-    parser.add_argument("config", type=Path)
+    parser.add_argument("config", type=Path, help="a file, or the name of an installed example")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="passed on to Levanter")
     options = parser.parse_args()
+    if not options.config.is_file() and (_INSTALLED_CONFIGS / options.config).is_file():
+        options.config = _INSTALLED_CONFIGS / options.config
     if not options.config.is_file():
-        parser.error(f"there is no file {options.config}. Try configs/demo.yaml")
+        example = "demo.yaml" if _INSTALLED_CONFIGS.is_dir() else "configs/demo.yaml"
+        parser.error(f"there is no file {options.config}. Try {example}")
 
     print(f"Training {options.config} with python -m {MAIN}\n", flush=True)
     with tempfile.TemporaryDirectory(prefix="levattn-demo-") as folder:
