@@ -1,6 +1,6 @@
 # Builds levattn._native. Each switch is a define (-DNAME=...) or an environment variable:
 #   LEVATTN_CUDA=AUTO|ON|OFF   build the GPU kernels if nvcc is found, or fail without it, or never
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(levattn LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -75,6 +75,7 @@ struct PackedFragment {
   LEVATTN_INLINE void pack(const float* values) {
     LEVATTN_UNROLLED(i, kSize) x[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
   }
+  LEVATTN_INLINE void zero(int r, int c) { x[c / 2 * 2 + r] &= c % 2 ? 0x0000FFFF : 0xFFFF0000; }
 };
 
 LEVATTN_INLINE float quad_max(float x) {

@@ -1,6 +1,4 @@
 # Adds the GPU kernels to _native.
-set(CMAKE_CUDA_ARCHITECTURES OFF)  # the -gencode option below names them
-set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
 
 set(here "${CMAKE_CURRENT_LIST_DIR}")
@@ -22,3 +20,5 @@ target_compile_definitions(_native PRIVATE LEVATTN_CUDA_TOOLKIT="${toolkit}"
                                            LEVATTN_CUDA_ARCHITECTURES="90a")
 # With a static runtime the module imports on a machine that has no CUDA at all.
 set_target_properties(_native PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+# The -gencode option above names the architectures.
+set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)

@@ -61,6 +61,9 @@ struct RowIds {
 struct RowMask {
   Span span[2];
   bool scattered;
+  // The thread's first column. It goes through a shuffle so that it keeps a register: ptxas would
+  // otherwise read the thread's number again, which queues behind the tensor cores' traffic.
+  int column = __shfl_sync(kAllLanes, fragment_column(0), lane_index());
 
   // For the rows `first` and `first + 8` of spans that are [batch, length].
   static LEVATTN_INLINE RowMask read(const Span* spans, int length, const int* scattered,
@@ -97,9 +100,9 @@ struct RowMask {
  private:
   // A bit for each of this thread's columns that lies before `limit`.
   template <int kWidth>
-  static LEVATTN_INLINE uint32_t columns_before(int limit) {
+  LEVATTN_INLINE uint32_t columns_before(int limit) const {
     static_assert(Fragment<kWidth>::kColumns <= 32);
-    const int reach = min(max(limit - fragment_column(0), 0), kWidth);
+    const int reach = min(max(limit - column, 0), kWidth);
     return __funnelshift_lc(kAllLanes, 0, reach / 8 * 2 + min(reach % 8, 2));
   }
 

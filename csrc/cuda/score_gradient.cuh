@@ -12,15 +12,20 @@ template <int kQueries>
 struct alignas(16) ColumnStats {
   float lse_of[kQueries], delta_of[kQueries];
 
-  LEVATTN_INLINE float lse(int, int c) const { return read(lse_of, c); }
-  LEVATTN_INLINE float delta(int, int c) const { return read(delta_of, c); }
+  struct View {
+    const float* first;
 
- private:
-  // Columns come in adjacent pairs, so one load serves two.
-  static LEVATTN_INLINE float read(const float* values, int c) {
-    const float2 pair = *reinterpret_cast<const float2*>(values + fragment_column(c / 2 * 2));
-    return c % 2 ? pair.y : pair.x;
-  }
+    LEVATTN_INLINE float lse(int, int c) const { return read(first, c); }
+    LEVATTN_INLINE float delta(int, int c) const { return read(first + kQueries, c); }
+
+    // Columns come in adjacent pairs, so one load serves two.
+    static LEVATTN_INLINE float read(const float* values, int c) {
+      const float2 pair = *reinterpret_cast<const float2*>(values + c / 2 * 8);
+      return c % 2 ? pair.y : pair.x;
+    }
+  };
+  // For a thread whose first column this is.
+  LEVATTN_INLINE View view(int column) const { return {lse_of + column}; }
 };
 
 // The same for a tile whose rows are queries.
@@ -57,23 +62,21 @@ struct TilePlace {
 
 // Neither result has the constant factors, which the caller applies once to its sums: the scale
 // for the scores' gradient and dropout's gain for the weights.
-template <bool kExtras, int kWidth, class Place, class Stats>
+template <bool kExtras, class Place, class Stats>
 struct ScoreGradient {
-  using Scores = Fragment<kWidth>;
-
   const Call& call;
   const LogitScale& scale;
   const RowMask& mask;
   const Place place;
-  const Stats& stats;
+  const Stats stats;
 
   // `s` becomes the weights and `dp` the gradient. `await_dp()` is called as late as possible.
-  template <class AwaitDp>
+  template <class Scores, class AwaitDp>
   LEVATTN_INLINE void compute(Scores& s, Scores& dp, AwaitDp await_dp) const {
     if constexpr (kExtras) {
       if (scale.capped()) scale.cap(s);
       uint32_t kept[2];
-      draw(kept);
+      draw(kept, s.kColumns);
       await_dp();
       drop(dp, kept, call.dropout_gain);
       subtract_delta(dp);
@@ -90,17 +93,19 @@ struct ScoreGradient {
     }
   }
 
+  template <class Scores>
   LEVATTN_INLINE void compute_weights(Scores& s) const {
     if (kExtras && scale.capped()) scale.cap(s);
     exponentiate(s);
     if constexpr (kExtras) {
       uint32_t kept[2];
-      draw(kept);
+      draw(kept, s.kColumns);
       drop(s, kept, 1.f);
     }
   }
 
  private:
+  template <class Scores>
   LEVATTN_INLINE void exponentiate(Scores& s) const {
     mask.apply(s, place.first_column, [&] { return place.ids(call); });
     LEVATTN_UNROLLED(c, s.kColumns) LEVATTN_UNROLLED(r, 2) {
@@ -108,14 +113,16 @@ struct ScoreGradient {
     }
   }
 
+  template <class Scores>
   LEVATTN_INLINE void subtract_delta(Scores& dp) const {
     LEVATTN_UNROLLED(c, dp.kColumns) LEVATTN_UNROLLED(r, 2) dp(r, c) -= stats.delta(r, c);
   }
 
-  LEVATTN_INLINE void draw(uint32_t (&kept)[2]) const {
-    LEVATTN_UNROLLED(r, 2) kept[r] = call.dropout_seeds ? place.kept(call, r, Scores::kColumns) : 0;
+  LEVATTN_INLINE void draw(uint32_t (&kept)[2], int columns) const {
+    LEVATTN_UNROLLED(r, 2) kept[r] = call.dropout_seeds ? place.kept(call, r, columns) : 0;
   }
 
+  template <class Scores>
   LEVATTN_INLINE void drop(Scores& x, const uint32_t (&kept)[2], float gain) const {
     if (!call.dropout_seeds) return;
     LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, x.kColumns) {
@@ -123,5 +130,13 @@ struct ScoreGradient {
     }
   }
 };
+
+template <bool kExtras, class Place, class Stats>
+LEVATTN_INLINE ScoreGradient<kExtras, Place, Stats> score_gradient(const Call& call,
+                                                                   const LogitScale& scale,
+                                                                   const RowMask& mask, Place place,
+                                                                   Stats stats) {
+  return {call, scale, mask, place, stats};
+}
 
 }  // namespace levattn::cuda

@@ -23,6 +23,10 @@ struct LogitScale {
   }
 };
 
+// The shift that is taken from a row's logits only has to prevent overflow. It starts as the first
+// tile's maximum, and later tiles try it as it is: their own maximum is looked for only if their
+// weights come out too large.
+template <class T>
 class RunningSoftmax {
  public:
   struct Row {
@@ -32,30 +36,35 @@ class RunningSoftmax {
 
   // Turns the first tile of a row's masked scores into weights.
   template <int kWidth>
-  LEVATTN_INLINE void start(Fragment<kWidth>& scores, float to_logit) {
-    LEVATTN_UNROLLED(r, 2) {
-      shift_[r] = fmaxf(row_max(scores, r) * to_logit, kLowest);
-      sum_[r] = 0.f;
-    }
-    exponentiate(scores, to_logit);
+  LEVATTN_INLINE void start(Fragment<kWidth>& scores, float to_logit,
+                            PackedFragment<T, kWidth>& weights) {
+    LEVATTN_UNROLLED(r, 2) shift_[r] = fmaxf(row_max(scores, r) * to_logit, kLowest);
+    weigh(scores, to_logit, weights, sum_);
   }
 
-  // The same for a later tile. Returns whether the caller must multiply what it has accumulated
-  // by `correction`.
+  // The same for a later tile. It changes nothing and returns false if the shift is too low.
   template <int kWidth>
-  LEVATTN_INLINE bool extend(Fragment<kWidth>& scores, float to_logit, float (&correction)[2]) {
-    float top[2];
-    LEVATTN_UNROLLED(r, 2) top[r] = row_max(scores, r) * to_logit;
-    const bool moved =
-        __any_sync(kAllLanes, top[0] > shift_[0] + kSlack || top[1] > shift_[1] + kSlack);
+  LEVATTN_INLINE bool try_extend(Fragment<kWidth>& scores, float to_logit,
+                                 PackedFragment<T, kWidth>& weights) {
+    float added[2];
+    weigh(scores, to_logit, weights, added);
+    if (__any_sync(kAllLanes, added[0] + added[1] > kLargestSum)) return false;
+    LEVATTN_UNROLLED(r, 2) sum_[r] += added[r];
+    return true;
+  }
+
+  // The caller must multiply what it has accumulated by `correction`.
+  template <int kWidth>
+  LEVATTN_INLINE void raise_and_extend(Fragment<kWidth>& scores, float to_logit,
+                                       PackedFragment<T, kWidth>& weights, float (&correction)[2]) {
     LEVATTN_UNROLLED(r, 2) {
-      const float shift = moved ? fmaxf(shift_[r], top[r]) : shift_[r];
+      const float shift = fmaxf(shift_[r], row_max(scores, r) * to_logit);
       correction[r] = fast_exp2(shift_[r] - shift);
-      sum_[r] *= correction[r];
       shift_[r] = shift;
     }
-    exponentiate(scores, to_logit);
-    return moved;
+    float added[2];
+    weigh(scores, to_logit, weights, added);
+    LEVATTN_UNROLLED(r, 2) sum_[r] = fmaf(sum_[r], correction[r], added[r]);
   }
 
   // `sink` is a base-2 logit that joins the denominator, or -infinity.
@@ -70,9 +79,8 @@ class RunningSoftmax {
  private:
   // Finite, so that a row with nothing visible yet never computes infinity minus infinity.
   static constexpr float kLowest = -1e30f;
-  // The shift only has to prevent overflow. Letting it trail the maximum by this much (weights up
-  // to 2^8, which float16 holds) spares nearly every rescaling of the output.
-  static constexpr float kSlack = 8.f;
+  // float16 holds weights up to 2^16. bfloat16 has float32's range, of which the sums need most.
+  static constexpr float kLargestSum = std::is_same_v<T, __half> ? 0x1p15f : 0x1p30f;
 
   template <int kWidth>
   static LEVATTN_INLINE float row_max(Fragment<kWidth>& scores, int r) {
@@ -82,10 +90,14 @@ class RunningSoftmax {
   }
 
   template <int kWidth>
-  LEVATTN_INLINE void exponentiate(Fragment<kWidth>& scores, float to_logit) {
-    LEVATTN_UNROLLED(c, scores.kColumns) LEVATTN_UNROLLED(r, 2) {
-      scores(r, c) = fast_exp2(fmaf(scores(r, c), to_logit, -shift_[r]));
-      sum_[r] += scores(r, c);
+  LEVATTN_INLINE void weigh(Fragment<kWidth>& scores, float to_logit,
+                            PackedFragment<T, kWidth>& weights, float (&sum)[2]) const {
+    LEVATTN_UNROLLED(i, weights.kSize) {
+      const int r = i % 2;
+      const float low = fast_exp2(fmaf(scores.x[2 * i], to_logit, -shift_[r]));
+      const float high = fast_exp2(fmaf(scores.x[2 * i + 1], to_logit, -shift_[r]));
+      sum[r] = i < 2 ? low + high : sum[r] + (low + high);
+      weights.x[i] = pack_pair<T>(low, high);
     }
   }
 

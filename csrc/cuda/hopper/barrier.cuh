@@ -3,6 +3,11 @@
 
 #include "cuda/fragment.cuh"
 
+#ifdef HINT
+#define WAIT_HINT ", 1000000"
+#else
+#define WAIT_HINT ""
+#endif
 namespace levattn::cuda::hopper {
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -48,7 +53,7 @@ class Barrier {
   LEVATTN_INLINE void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1" WAIT_HINT ";\n"
         "@!done bra again; }" ::"r"(address()),
         "r"(parity)
         : "memory");
@@ -65,7 +70,12 @@ class Cursor {
  public:
   LEVATTN_INLINE int slot() const { return count_ % kSlots; }
   LEVATTN_INLINE uint32_t lap() const { return count_ / kSlots % 2; }
-  LEVATTN_INLINE void advance() { ++count_; }
+  // Returns the place that it leaves.
+  LEVATTN_INLINE Cursor advance() {
+    const Cursor left = *this;
+    ++count_;
+    return left;
+  }
 
  private:
   uint32_t count_ = 0;

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import jax
 
-from levattn.backends import checks
+from levattn.backends import checks, flash_call
+from levattn.backends.install import REBUILD
 from levattn.environment import Environment
 from levattn.native import LoadFailure
 from levattn.objection import Objection
@@ -13,8 +14,6 @@ from levattn.problem import Problem
 
 _MAX_SIZE = 256
 _HOPPER = (9, 0)
-_ARCHITECTURE = "90a"
-_REBUILD = "with nvcc on PATH, run `pip install --force-reinstall --no-deps .` in levattn's source"
 
 
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
@@ -29,7 +28,7 @@ def objections(problem: Problem, environment: Environment) -> list[Objection]:
 
 
 def attend(problem: Problem, operands: Operands) -> jax.Array:
-    raise NotImplementedError("The flash kernel is not written yet.")
+    return flash_call.attend(problem, operands)
 
 
 def _hopper(environment: Environment) -> Iterator[Objection]:
@@ -46,16 +45,9 @@ def _build(environment: Environment) -> Iterator[Objection]:
     build = environment.build
     if isinstance(build, LoadFailure):
         state = "is not installed" if build.absent else f"does not load ({build.error})"
-        yield Objection(f"the compiled module levattn._native {state}", _REBUILD)
+        yield Objection(f"the compiled module levattn._native {state}", REBUILD)
     elif not build.cuda:
-        yield Objection("the compiled module was built without CUDA", _REBUILD)
-    elif _ARCHITECTURE not in build.architectures:
-        built = ", ".join(f"sm_{name}" for name in build.architectures)
-        yield Objection(
-            f"the compiled module was built for {built} with CUDA {build.toolkit}, "
-            f"not for sm_{_ARCHITECTURE}",
-            _REBUILD,
-        )
+        yield Objection("the compiled module was built without CUDA", REBUILD)
 
 
 def _dense_operands(problem: Problem) -> Iterator[Objection]:

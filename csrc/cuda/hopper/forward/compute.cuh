@@ -14,7 +14,8 @@ namespace levattn::cuda::hopper::forward_pass {
 template <class Tiles, class Variant>
 class Compute {
   using T = typename Variant::T;
-  using Result = RunningSoftmax::Row;
+  using Weights = PackedFragment<T, Tiles::kKeys>;
+  using Result = typename RunningSoftmax<T>::Row;
 
  public:
   LEVATTN_INLINE Compute(const Params& params, Shared<Tiles>& shared, int warp)
@@ -46,20 +47,28 @@ class Compute {
     begin_turn_with_scores();
     turns_.pass();
     receive_scores<0>();
-    softmax_.start(scores_, p_.scale.to_logit);
+    Weights weights;
+    softmax_.start(scores_, p_.scale.to_logit, weights);
     out_.clear();
-    keep_weights();
+    keep(weights);
   }
 
   LEVATTN_INLINE void next_tile() {
     begin_turn_with_scores();
     end_turn_with_values();
     receive_scores<1>();
-    float correction[2];
-    const bool moved = softmax_.extend(scores_, p_.scale.to_logit, correction);
-    receive_output_after_softmax();
-    if (moved) out_.scale_rows(correction);
-    keep_weights();
+    Weights weights;
+    const bool fitted = softmax_.try_extend(scores_, p_.scale.to_logit, weights);
+    pin(weights);
+    if (fitted) {
+      receive_output();
+    } else {
+      float correction[2];
+      receive_output();
+      softmax_.raise_and_extend(scores_, p_.scale.to_logit, weights, correction);
+      out_.scale_rows(correction);
+    }
+    keep(weights);
   }
 
   LEVATTN_INLINE void switch_items(Origin finished, const Result (&results)[2]) {
@@ -67,9 +76,14 @@ class Compute {
     begin_turn_with_scores();
     end_turn_with_values();
     receive_scores<1>();
-    softmax_.start(scores_, p_.scale.to_logit);
-    receive_output_after_softmax();
-    keep_weights();
+    Weights weights;
+    softmax_.start(scores_, p_.scale.to_logit, weights);
+    // In straight-line code ptxas moves the wait for the output above the softmax, which undoes
+    // their overlap. A second wait for the values returns at once, but it is a branch.
+    pin(weights);
+    shared_.v_ring.wait(v_at_);
+    receive_output();
+    keep(weights);
     store(finished, results);
     out_.clear();
   }
@@ -124,16 +138,6 @@ class Compute {
     });
   }
 
-  // Within straight-line code ptxas moves the wait for the output above the softmax, which undoes
-  // their overlap. A second wait for the values returns at once, but it is a branch.
-  LEVATTN_INLINE void receive_output_after_softmax() {
-#ifndef NOHOLD
-    pin(scores_);
-    shared_.v_ring.wait(v_at_);
-#endif
-    receive_output();
-  }
-
   LEVATTN_INLINE void receive_output() {
     await_products<0>(out_, weights_);
     shared_.v_ring.release(v_at_);
@@ -141,16 +145,17 @@ class Compute {
   }
 
   // Dropout comes after the softmax has summed the row.
-  LEVATTN_INLINE void keep_weights() {
+  LEVATTN_INLINE void keep(const Weights& weights) {
+    weights_ = weights;
     if (Variant::kExtras && p_.call.dropout_seeds) {
       LEVATTN_UNROLLED(r, 2) {
         const Dropout dropout(p_.call, queries_.batch, head(queries_, r));
+        const uint32_t query = position(queries_, r);
         LEVATTN_UNROLLED(c, scores_.kColumns) {
-          if (!dropout.keeps(position(queries_, r), key_ + fragment_column(c))) scores_(r, c) = 0.f;
+          if (!dropout.keeps(query, key_ + fragment_column(c))) weights_.zero(r, c);
         }
       }
     }
-    weights_.pack(scores_.x);
     key_ += Tiles::kKeys;
   }
 
@@ -211,9 +216,9 @@ class Compute {
   Origin queries_;
   int key_, tiles_left_;
   RowMask mask_;
-  RunningSoftmax softmax_;
+  RunningSoftmax<T> softmax_;
   Fragment<Tiles::kKeys> scores_;
-  PackedFragment<T, Tiles::kKeys> weights_;
+  Weights weights_;
   Fragment<Tiles::kValueSize> out_;
 };
 

@@ -22,7 +22,7 @@ struct Tiling {
 };
 
 #ifndef F64
-#define F64 3, 128, 2, 3
+#define F64 2, 128, 2, 4
 #endif
 // At size 64 the softmax takes as long as the products, so a third warpgroup has time to fill.
 using Size64 = Tiling<64, 64, F64>;

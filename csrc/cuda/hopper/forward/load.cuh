@@ -38,13 +38,11 @@ LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& sh
     if (elect_one()) {
       shared.items[item_at.slot()] = item;
       described.arrive();
-      if (!done) {
-        if (Tiles::kQSlots == 1) prefetch_tile<typename Shared<Tiles>::Q>(p.q, item.queries);
-        load_tile(shared.q[q_at.slot()], p.q, item.queries, shared.q_ring.claim(q_at));
-      }
+      if (!done) prefetch_tile<typename Shared<Tiles>::Q>(p.q, item.queries);
     }
-    __syncwarp();
     if (done) return;
+    Barrier& loaded = shared.q_ring.claim(q_at);
+    if (elect_one()) load_tile(shared.q[q_at.slot()], p.q, item.queries, loaded);
   }
 }
 

@@ -1,5 +1,8 @@
-// The warpgroups that compute the fused backward pass. Each has 64 of the keys. They meet once a
-// step, because dq sums over the keys of both.
+// The warpgroups that compute the fused backward pass. Each has 64 of the keys.
+//
+// In its turn a warpgroup issues five products: dq, dv and dk of one step, and the scores and dp of
+// the next. It does the arithmetic on those two during the other's turn. dq sums over the keys of
+// both, so the warpgroup that leads computes its part a step late, when the other's ds is there.
 #pragma once
 
 #include "cuda/hopper/fused/share.cuh"
@@ -11,138 +14,192 @@ class Compute {
   using T = typename Variant::T;
   using Memory = Shared<Tiles>;
   using Scores = Fragment<Tiles::kQueries>;
-  using Packed = PackedFragment<T, Tiles::kQueries>;
+  using Dq = Fragment<kPanelColumns>;
 
  public:
   LEVATTN_INLINE Compute(const Params& params, Memory& shared, int warp)
       : p_(params), shared_(shared), warp_(warp), turns_(warp / 4) {}
 
   LEVATTN_INLINE void run() {
-    for (Cursor<Memory::kItemSlots> item_at;; item_at.advance()) {
-      shared_.item_ring.wait(item_at);
-      const Item& item = shared_.items[item_at.slot()];
-      if (uniform(item.heads) == 0) return;
-      dk_.clear();
-      dv_.clear();
-      if (const int steps = uniform(item.steps()); steps > 0) visit_queries(item, steps);
-      deliver_keys(item);
-      shared_.item_ring.release(item_at);
+    for (;; item_at_.advance()) {
+      shared_.item_ring.wait(item_at_);
+      if (uniform(item().heads) == 0) return;
+      steps_left_ = uniform(item().steps());
+      if (steps_left_ > 0) {
+        open_item();
+#pragma unroll 1
+        while (steps_left_ > 0) next_step();
+        close_item();
+      } else {
+        dk_.clear();
+        dv_.clear();
+      }
+      deliver_keys();
+      shared_.item_ring.release(item_at_);
     }
   }
 
  private:
-  LEVATTN_INLINE void visit_queries(const Item& item, int steps) {
+  LEVATTN_INLINE void open_item() {
     const Call& call = p_.call;
-    mask_ = RowMask::read(call.plan.kv_spans, call.shape.kv_len, call.plan.scattered, item.batch,
-                          key(item));
+    mask_ = RowMask::read(call.plan.kv_spans, call.shape.kv_len, call.plan.scattered, item().batch,
+                          key());
+    dq_share_ = Share::none();
+    Scores s, dp;
     shared_.v_ring.wait(kv_at_);
     shared_.k_ring.wait(kv_at_);
-    Step step(item);
-#pragma unroll 1
-    for (; steps > 0; --steps, step.advance(item)) take_step(item, step, steps == 1);
+    turns_.take();
+    issue_scores(s);
+    issue_dp(dp);
+    turns_.pass();
+    dk_.clear();
+    dv_.clear();
+    differentiate(s, dp);
+  }
+
+#ifndef PASS
+#define PASS 2
+#endif
+  LEVATTN_INLINE void next_step() {
+    sum_products();
+    Scores s, dp;
+    issue_scores(s);
+    if (PASS == 2) turns_.pass();
+    issue_dp(dp);
+    if (PASS == 3) turns_.pass();
+    differentiate(s, dp);
+  }
+
+  LEVATTN_INLINE void close_item() {
+    sum_products();
+    if (PASS >= 2) turns_.pass();
+    if (leads()) {
+      turns_.take();
+      Dq dq;
+      issue_dq(dq);
+      turns_.pass();
+      await_products<0>(dq);
+      shared_.k_ring.release(kv_at_);
+      shared_.ds_read.arrive_as_warp();
+      deliver(dq.x, next_dq_share_, p_.call.scale);
+    } else {
+      shared_.k_ring.release(kv_at_);
+      turns_.take();
+      turns_.pass();
+    }
     kv_at_.advance();
   }
 
-  LEVATTN_INLINE void take_step(const Item& item, Step step, bool last) {
-    const auto &k = shared_.k[kv_at_.slot()], &v = shared_.v[kv_at_.slot()];
-    const auto &q = shared_.q[q_at_.slot()], &d_out = shared_.d_out[d_out_at_.slot()];
-    const int warpgroup = warp_ / 4;
-
-    Scores s, dp;
-    shared_.q_ring.wait(q_at_);
-#ifndef NOTURNS
+  // In an item's first step the leader has no dq yet. It computes one from whatever is there and
+  // drops it, because a branch around a product makes ptxas serialise all of them.
+  LEVATTN_INLINE void sum_products() {
+    if (!leads()) {
+      dq_share_ = next_dq_share_;
+      write_ds();
+      publish_shared_writes();
+    }
     turns_.take();
-#endif
-    issue_dots<T>(s, k, warpgroup * kWarpgroupRows, q);
+    Dq dq;
+    issue_dq(dq);
+    issue_weighted_sum(dv_, weights_, shared_.d_out[d_out_at_.slot()]);
+    issue_weighted_sum(dk_, ds_, shared_.q[q_at_.slot()]);
+    if (PASS == 0 && !leads()) turns_.pass();
+    await_products<2>(dq);
+    if (dq_share_.exists()) {
+      shared_.ds_read.arrive_as_warp();
+      fill(dq.x, dq_share_, p_.call.scale);
+    }
+    if (leads()) write_ds();
+    publish_shared_writes();
+    if (PASS == 1 || (PASS == 0 && leads())) turns_.pass();
+    if (dq_share_.exists()) shared_.share_filled[share_at_.advance().slot()].arrive_as_warp();
+    dq_share_ = next_dq_share_;
+    // ptxas hands no register on to another product until all have finished.
+    await_products<0>(dv_, weights_, dk_, ds_);
+    shared_.d_out_ring.release(d_out_at_.advance());
+    shared_.q_ring.release(q_at_.advance());
+  }
+
+  LEVATTN_INLINE void issue_scores(Scores& s) {
+    shared_.q_ring.wait(q_at_);
+    issue_dots<T>(s, shared_.k[kv_at_.slot()], first_row(), shared_.q[q_at_.slot()]);
+  }
+
+  LEVATTN_INLINE void issue_dp(Scores& dp) {
     shared_.d_out_ring.wait(d_out_at_);
-    issue_dots<T>(dp, v, warpgroup * kWarpgroupRows, d_out);
-#ifndef NOTURNS
-    turns_.pass();
-#endif
+    issue_dots<T>(dp, shared_.v[kv_at_.slot()], first_row(), shared_.d_out[d_out_at_.slot()]);
+  }
+
+  LEVATTN_INLINE void issue_dq(Dq& dq) {
+    const int query_panel = Tiles::kPanels == 1 ? warp_ / 4 : 0;
+    const int key_panel = Tiles::kPanels == 1 ? 0 : warp_ / 4;
+    issue_transposed<T>(dq, shared_.ds, query_panel, shared_.k[kv_at_.slot()], key_panel);
+  }
+
+  LEVATTN_INLINE void differentiate(Scores& s, Scores& dp) {
+    const StepNote step = shared_.steps[q_at_.slot()];
+    next_dq_share_ = step.share;
+    const auto stats = shared_.stats[q_at_.slot()].view(mask_.column);
+    const TilePlace<false> place{item().batch, step.head, key(), step.first_query};
     await_products<1>(s);
-    const ScoreGradient<Variant::kExtras, Tiles::kQueries, TilePlace<false>,
-                        ColumnStats<Tiles::kQueries>>
-        gradient{p_.call, p_.scale, mask_,
-                 {item.batch, step.head, key(item), step.tile * Tiles::kQueries},
-                 shared_.stats[q_at_.slot()]};
-    gradient.compute(s, dp, [&] {
-      // This wait is also the branch that keeps ptxas from awaiting dp before the exponentials.
-      pin(s);
-      shared_.ds_read.wait(ds_parity() ^ 1);
+    score_gradient<Variant::kExtras>(p_.call, p_.scale, mask_, place, stats).compute(s, dp, [&] {
       await_products<0>(dp);
     });
-    if (last) shared_.v_ring.release(kv_at_);
-
-    Packed weights, ds;
-    weights.pack(s.x);
-    ds.pack(dp.x);
-#ifdef EARLYDV
-    issue_weighted_sum(dv_, weights, d_out);
-    publish_ds(ds);
-#else
-    publish_ds(ds);
-    issue_weighted_sum(dv_, weights, d_out);
-#endif
-    issue_weighted_sum(dk_, ds, q);
-
-    Fragment<kPanelColumns> dq;
-    shared_.ds_written.wait(ds_parity());
-    const bool by_columns = Tiles::kPanels == 2;
-    issue_transposed<T>(dq, shared_.ds, by_columns ? 0 : warpgroup, k, by_columns ? warpgroup : 0);
-    await_products<2>(dv_, weights);
-    shared_.d_out_ring.release(d_out_at_);
-    await_products<1>(dk_, ds);
-    shared_.q_ring.release(q_at_);
-    const Turn turn = Turn::at_query_tile(item, step.tile);
-    await_products<0>(dq);
-    shared_.ds_read.arrive_as_warp();
-    if (last) shared_.k_ring.release(kv_at_);
-    q_at_.advance();
-    d_out_at_.advance();
-    deliver(dq.x, turn, p_.call.scale);
+    if (--steps_left_ == 0) shared_.v_ring.release(kv_at_);
+    weights_.pack(s.x);
+    ds_.pack(dp.x);
   }
 
-  LEVATTN_INLINE void publish_ds(const Packed& ds) {
+  LEVATTN_INLINE void write_ds() {
+    static_assert(Tiles::kDOutSlots == 2, "the slot stands in for the step's parity");
+    shared_.ds_read.wait(d_out_at_.slot() ^ 1);
     LEVATTN_UNROLLED(panel, shared_.ds.kPanels) {
-      store_panel_rows(shared_.ds.address(panel, warp_ * kWarpRows), ds.x + 16 * panel);
+      store_panel_rows(shared_.ds.address(panel, warp_ * kWarpRows), ds_.x + 16 * panel);
     }
+  }
+
+  LEVATTN_INLINE void deliver_keys() {
+    const Share share = Share::of_keys(item());
+    LEVATTN_UNROLLED(i, Tiles::kPanels) deliver(dv_.panel(i), share, p_.call.dropout_gain);
+    LEVATTN_UNROLLED(i, Tiles::kPanels) deliver(dk_.panel(i), share, p_.call.scale);
+  }
+
+  LEVATTN_INLINE void deliver(float* values, Share share, float factor) {
+    fill(values, share, factor);
     publish_shared_writes();
-    shared_.ds_written.arrive_as_warp();
+    shared_.share_filled[share_at_.advance().slot()].arrive_as_warp();
   }
 
-  LEVATTN_INLINE void deliver_keys(const Item& item) {
-    const Turn turn = Turn::at_keys(item);
-    LEVATTN_UNROLLED(i, Tiles::kPanels) deliver(dv_.panel(i), turn, p_.call.dropout_gain);
-    LEVATTN_UNROLLED(i, Tiles::kPanels) deliver(dk_.panel(i), turn, p_.call.scale);
-  }
-
-  LEVATTN_INLINE void deliver(float* values, Turn turn, float factor) {
+  LEVATTN_INLINE void fill(float* values, Share share, float factor) {
     const int slot = share_at_.slot();
     shared_.share_ready[slot].wait(share_at_.lap());
-    fill_share<T>(shared_.shares[slot], warp_, values, turn, factor);
-    shared_.share_filled[slot].arrive_as_warp();
-    share_at_.advance();
+    fill_share<T>(shared_.shares[slot], warp_, values, share, factor);
+#ifndef NODISCARD
+    if (share.last() && !share.first()) discard_sum(p_.work.sums + shared_.share_places[slot]);
+#endif
   }
 
-  LEVATTN_INLINE int key(const Item& item) const {
-    return item.key_tile * kKeys + warp_ * kWarpRows + fragment_row(0);
-  }
-  // Both change once a step.
-  LEVATTN_INLINE uint32_t ds_parity() const {
-    static_assert(Tiles::kDOutSlots == 2);
-    return d_out_at_.slot();
+  LEVATTN_INLINE const Item& item() const { return shared_.items[item_at_.slot()]; }
+  LEVATTN_INLINE bool leads() const { return warp_ < 4; }
+  LEVATTN_INLINE int first_row() const { return warp_ / 4 * kWarpgroupRows; }
+  LEVATTN_INLINE int key() const {
+    return item().key_tile * kKeys + warp_ * kWarpRows + fragment_row(0);
   }
 
   const Params& p_;
   Memory& shared_;
   const int warp_;
   const Turns<kWarpgroups> turns_;
+  Cursor<Memory::kItemSlots> item_at_;
   Cursor<Tiles::kKvSlots> kv_at_;
   Cursor<Tiles::kQSlots> q_at_;
   Cursor<Tiles::kDOutSlots> d_out_at_;
   Cursor<Memory::kShareSlots> share_at_;
 
+  int steps_left_;
+  Share dq_share_, next_dq_share_;
   RowMask mask_;
+  PackedFragment<T, Tiles::kQueries> weights_, ds_;
   Fragment<Tiles::kHeadSize> dk_, dv_;
 };
 

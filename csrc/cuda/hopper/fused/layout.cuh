@@ -33,9 +33,12 @@ struct alignas(1024) ShareBuffer {
   float4 x[2][kWarps][4][32];
 };
 
-// Sums over the whole batch of the query tiles that each key tile visits.
+// Sums over all key tiles of the batch.
 struct Totals {
-  unsigned long long tiles, squared_tiles;
+  unsigned long long tiles, squared_tiles;  // of the query tiles that it visits
+  // Weighted by the tiles that it shares with the next key tile: how much further that one's range
+  // ends, and how much it differs in length.
+  unsigned long long shift, drift;
 };
 
 struct Workspace {
@@ -70,20 +73,45 @@ struct Item {
   // The key tile before this one visits the query tiles below `previous_end`, and the one after it
   // those from `next_begin` on.
   int previous_end, next_begin;
+  int head_by_head;  // rather than tile by tile
 
   LEVATTN_INLINE int steps() const { return (tiles.end - tiles.begin) * heads; }
 };
 
-// Steps run down the query tiles. Neighbouring key tiles then start at the same place under a
-// causal mask, and follow each other closely enough to share their reads in L2.
 struct Step {
   int tile, head;
 
-  LEVATTN_INLINE Step(const Item& item) : tile(item.tiles.end - 1), head(item.first_head) {}
-  LEVATTN_INLINE void advance(const Item& item) {
-    if (++head == item.first_head + item.heads) head = item.first_head, --tile;
+  // Steps run down the query tiles. Neighbouring key tiles then start at the same place under a
+  // causal mask, and follow each other closely enough to share their reads in L2.
+  static LEVATTN_INLINE Step of(const Item& item, int index) {
+    const int inner = item.head_by_head ? item.tiles.end - item.tiles.begin : item.heads;
+    const int slow = index / inner, fast = index % inner;
+    return {item.tiles.end - 1 - (item.head_by_head ? fast : slow),
+            item.first_head + (item.head_by_head ? slow : fast)};
   }
-  LEVATTN_INLINE bool within(const Item& item) const { return tile >= item.tiles.begin; }
+};
+
+// Where a share stands among those of its tile.
+struct Share {
+  int bits;
+
+  static LEVATTN_INLINE Share none() { return {0}; }
+  static LEVATTN_INLINE Share of(bool first, bool last) { return {4 | first << 1 | last}; }
+  static LEVATTN_INLINE Share of_queries(const Item& item, int tile) {
+    return of(tile >= item.previous_end, tile < item.next_begin);
+  }
+  static LEVATTN_INLINE Share of_keys(const Item& item) {
+    return of(item.part == 0, item.part == item.parts - 1);
+  }
+  LEVATTN_INLINE bool exists() const { return bits; }
+  LEVATTN_INLINE bool first() const { return bits & 2; }
+  LEVATTN_INLINE bool last() const { return bits & 1; }
+};
+
+// What the loader tells the computing warps about a step.
+struct alignas(16) StepNote {
+  int first_query, head;
+  Share share;
 };
 
 template <class Tiles>
@@ -97,13 +125,15 @@ struct Shared {
   Tile<kKeys, Tiles::kQueries> ds;
   ShareBuffer shares[kShareSlots];
   ColumnStats<Tiles::kQueries> stats[Tiles::kQSlots];
+  StepNote steps[Tiles::kQSlots];
   Item items[kItemSlots];
+  int share_places[kShareSlots];  // where the sum in a buffer came from
 
   Ring<kItemSlots> item_ring;
   Ring<Tiles::kKvSlots> k_ring, v_ring;
   Ring<Tiles::kQSlots> q_ring;
   Ring<Tiles::kDOutSlots> d_out_ring;
-  Barrier ds_written, ds_read;
+  Barrier ds_read;
   Barrier share_ready[kShareSlots], share_filled[kShareSlots];
 
   LEVATTN_INLINE void init() {
@@ -112,7 +142,6 @@ struct Shared {
     v_ring.init(kWarps);
     q_ring.init(kWarps);
     d_out_ring.init(kWarps);
-    ds_written.init(kWarps);
     ds_read.init(kWarps);
     LEVATTN_UNROLLED(i, kShareSlots) {
       share_ready[i].init(1);

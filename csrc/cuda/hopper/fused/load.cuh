@@ -32,13 +32,12 @@ class Loader {
     const Origin keys{item.batch, item.key_tile * kKeys, item.key_head};
     prefetch_tile<typename Memory::Keys>(p_.k, keys);
     prefetch_tile<typename Memory::Keys>(p_.v, keys);
-    Step step(item);
-    load_step(item, step);
+    load_step(item, Step::of(item, 0));
     load_tile(shared_.v[kv_at_.slot()], p_.v, keys, shared_.v_ring.claim(kv_at_));
     load_tile(shared_.k[kv_at_.slot()], p_.k, keys, shared_.k_ring.claim(kv_at_));
     kv_at_.advance();
 #pragma unroll 1
-    for (step.advance(item); step.within(item); step.advance(item)) load_step(item, step);
+    for (int index = 1; index < item.steps(); ++index) load_step(item, Step::of(item, index));
   }
 
   LEVATTN_INLINE void load_step(const Item& item, Step step) {
@@ -49,6 +48,7 @@ class Loader {
 #endif
     auto& stats = shared_.stats[q_at_.slot()];
     Barrier& loaded = shared_.q_ring.claim(q_at_);
+    shared_.steps[q_at_.slot()] = {at.position, at.head, Share::of_queries(item, step.tile)};
     load_tile(shared_.q[q_at_.slot()], p_.q, at, loaded, sizeof(stats));
     load_stats(stats, p_.stats, p_.call.shape, at, loaded);
     load_tile(shared_.d_out[d_out_at_.slot()], p_.d_out, at, shared_.d_out_ring.claim(d_out_at_));

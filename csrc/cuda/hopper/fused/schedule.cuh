@@ -68,6 +68,9 @@ struct Schedule {
     item.first_head = (item.key_head * item.parts + item.part) * item.heads;
     const Span* visits = p.work.visits + int64_t{item.batch} * key_tiles + n;
     item.tiles = visits[0];
+    // Neighbours stay close tile by tile if their ranges end together, as in a document, and head
+    // by head if they are equally long, as under a window.
+    item.head_by_head = p.work.totals->drift * p.tune[3] < p.work.totals->shift;
     item.previous_end = n > 0 ? visits[-1].end : 0;
     item.next_begin = n + 1 < key_tiles ? visits[1].begin : p.work.query_tiles;
     return item;

@@ -15,29 +15,18 @@
 
 namespace levattn::cuda::hopper::fused {
 
-struct Turn {
-  bool first, last;
-
-  static LEVATTN_INLINE Turn at_query_tile(const Item& item, int tile) {
-    return {tile >= item.previous_end, tile < item.next_begin};
-  }
-  static LEVATTN_INLINE Turn at_keys(const Item& item) {
-    return {item.part == 0, item.part == item.parts - 1};
-  }
-};
-
 // A warp's result overwrites the start of its own floats, and the results of all warps then lie
 // side by side as two panels of 64 rows.
 template <class T>
-LEVATTN_INLINE void fill_share(ShareBuffer& buffer, int warp, float* values, Turn turn,
+LEVATTN_INLINE void fill_share(ShareBuffer& buffer, int warp, float* values, Share share,
                                float factor) {
   const auto place = [&](int i) -> float4& { return buffer.x[i / 4][warp][i % 4][lane_index()]; };
-  if (!turn.last) {
+  if (!share.last()) {
     LEVATTN_UNROLLED(i, 8) {
       place(i) = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
     }
   } else {
-    if (!turn.first) {
+    if (!share.first()) {
       LEVATTN_UNROLLED(i, 8) {
         const float4 sum = place(i);
         values[4 * i] += sum.x;
@@ -50,7 +39,13 @@ LEVATTN_INLINE void fill_share(ShareBuffer& buffer, int warp, float* values, Tur
     LEVATTN_UNROLLED(i, 32) values[i] *= factor;
     store_panel_rows<T>(shared_address(buffer.x[0][warp]), values);
   }
-  publish_shared_writes();
+}
+
+// A sum that has been loaded for the last time need not be written back from L2. Each computing
+// thread drops one line of it.
+LEVATTN_INLINE void discard_sum(const ShareBuffer* sum) {
+  const char* line = reinterpret_cast<const char*>(sum) + threadIdx.x % (32 * kWarps) * 128;
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 // If true, this thread's later copies see the shares that were counted.
@@ -101,8 +96,7 @@ class Sender {
   LEVATTN_INLINE void send(const Item& item, int index) {
     const Workspace& work = p_.work;
     const bool of_keys = index >= item.steps();
-    const int tile = item.tiles.end - 1 - index / item.heads;
-    const int head = item.first_head + index % item.heads;
+    const auto [tile, head] = of_keys ? Step{} : Step::of(item, index);
     const int key_share = index - item.steps();
 
     int rank, place;
@@ -114,7 +108,7 @@ class Sender {
       rank = item.key_tile - work.first_visitors[item.batch * work.query_tiles + tile];
       place = (item.batch * p_.call.shape.heads + head) * work.query_tiles + tile;
     }
-    const bool last = (of_keys ? Turn::at_keys(item) : Turn::at_query_tile(item, tile)).last;
+    const bool last = (of_keys ? Share::of_keys(item) : Share::of_queries(item, tile)).last();
     if (!last) return send_floats(place, rank);
 
     offer_with_sum(place, rank);
@@ -151,6 +145,7 @@ class Sender {
     }
     wait_stores_read();
     if (rank > 0) {
+      shared_.share_places[slot_] = place;
       ready.arrive_expecting(sizeof(ShareBuffer));
       load_bytes(&buffer(), p_.work.sums + place, sizeof(ShareBuffer), ready);
     } else {

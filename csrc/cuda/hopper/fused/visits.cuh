@@ -69,7 +69,11 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
     work.first_visitors[batch * query_tiles + m] = low;
   }
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
-    const unsigned long long tiles = visits[n].end - visits[n].begin;
+    const Span own = visits[n], next = visits[min(n + 1, key_tiles - 1)];
+    const unsigned long long tiles = own.end - own.begin, common = own.end - next.begin;
+    const int shift = next.end - own.end;
+    atomicAdd(&work.totals->shift, common * shift);
+    atomicAdd(&work.totals->drift, common * abs(shift - (next.begin - own.begin)));
     atomicAdd(&work.totals->tiles, tiles);
     atomicAdd(&work.totals->squared_tiles, tiles * tiles);
   }

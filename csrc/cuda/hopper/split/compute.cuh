@@ -20,14 +20,13 @@ class Compute {
     for (Cursor<Memory::kItemSlots> item_at;; item_at.advance(), own_at_.advance()) {
       shared_.item_ring.wait(item_at);
       item_ = shared_.items[item_at.slot()];
+      shared_.item_ring.release(item_at);
       steps_left_ = uniform(item_.tiles * item_.heads);
       if (steps_left_ == 0) return;
       start_item();
       take_step<false>();
 #pragma unroll 1
       while (steps_left_ > 0) take_step<true>();
-      // Only now may the next item be claimed: one claimed early could wait while other blocks idle.
-      shared_.item_ring.release(item_at);
       turns_.take();
       issue_sum();
       turns_.pass();
@@ -79,13 +78,13 @@ class Compute {
 
     if constexpr (Pass::kSumsValues) {
       shared_.value_ring.wait(at_);
-      gradient(shared_.stats[slot]).compute_weights(s);
+      gradient(shared_.stats[slot].view(mask_.column)).compute_weights(s);
       factors_.pack(s.x);
     } else {
       if constexpr (Pass::kOwnsQueries) {
         gradient(row_stats_).compute(s, dp, [] {});
       } else {
-        gradient(shared_.stats[slot]).compute(s, dp, [] {});
+        gradient(shared_.stats[slot].view(mask_.column)).compute(s, dp, [] {});
       }
       factors_.pack(dp.x);
     }
@@ -98,8 +97,8 @@ class Compute {
     using Where = TilePlace<Pass::kOwnsQueries>;
     const Origin streamed = item_.template at<Pass>(tile_, head_);
     const int head = Pass::kOwnsQueries ? item_.own.head : streamed.head;
-    return ScoreGradient<Variant::kExtras, Pass::kStreamed, Where, Stats>{
-        p_.call, p_.scale, mask_, {streamed.batch, head, row(), streamed.position}, stats};
+    return score_gradient<Variant::kExtras>(
+        p_.call, p_.scale, mask_, Where{streamed.batch, head, row(), streamed.position}, stats);
   }
 
   LEVATTN_INLINE void issue_sum() {

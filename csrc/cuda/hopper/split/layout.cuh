@@ -72,7 +72,7 @@ template <class Pass>
 struct Shared {
   using OwnHeads = Tile<kRows, Pass::kHeadSize>;
   using OwnValues = Tile<Pass::kSumsValues ? 8 : kRows, Pass::kSumsValues ? 64 : Pass::kValueSize>;
-  static constexpr int kItemSlots = 2, kSlots = 2;
+  static constexpr int kItemSlots = 1, kSlots = 2;
 
   OwnHeads own_heads;
   OwnValues own_values;  // a stand-in for dv

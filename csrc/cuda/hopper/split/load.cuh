@@ -36,17 +36,18 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
     if (elect_one()) {
       shared.items[item_at.slot()] = item;
       described.arrive();
-      if (!done) {
-        prefetch_tile<typename Memory::OwnHeads>(p.own_heads, item.own);
-        if (!Pass::kSumsValues) prefetch_tile<typename Memory::OwnValues>(p.own_values, item.own);
-        Barrier& loaded = shared.own_ring.claim(own_at);
-        load_tile(shared.own_heads, p.own_heads, item.own, loaded,
-                  Pass::kSumsValues ? 0 : Memory::OwnValues::kBytes);
-        if (!Pass::kSumsValues) load_expected_tile(shared.own_values, p.own_values, item.own, loaded);
-      }
     }
-    __syncwarp();
     if (done) return;
+    if (elect_one()) {
+      prefetch_tile<typename Memory::OwnHeads>(p.own_heads, item.own);
+      if (!Pass::kSumsValues) prefetch_tile<typename Memory::OwnValues>(p.own_values, item.own);
+    }
+    Barrier& loaded = shared.own_ring.claim(own_at);
+    if (elect_one()) {
+      load_tile(shared.own_heads, p.own_heads, item.own, loaded,
+                Pass::kSumsValues ? 0 : Memory::OwnValues::kBytes);
+      if (!Pass::kSumsValues) load_expected_tile(shared.own_values, p.own_values, item.own, loaded);
+    }
   }
 }
 
@@ -58,10 +59,13 @@ LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared, const CUtensor
   for (Cursor<Shared<Pass>::kItemSlots> item_at;; item_at.advance()) {
     shared.item_ring.wait(item_at);
     const Item item = shared.items[item_at.slot()];
-    shared.item_ring.release_alone(item_at);
     if (item.heads == 0) return;
+    const int steps = item.tiles * item.heads;
 #pragma unroll 1
-    for (int step = 0; step < item.tiles * item.heads; ++step, at.advance()) {
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      // The next item is claimed just in time, so that items start in the order of the queue.
+      // Neighbours then stream the same tiles at the same time, and share them in L2.
+      if (step == max(steps - 2, 0)) shared.item_ring.release_alone(item_at);
       const Origin origin = item.template at<Pass>(step / item.heads, step % item.heads);
 #ifndef NOPREFETCH
       prefetch_tile<TileType>(map, origin);

@@ -1,0 +1,136 @@
+"""Runs a call on the compiled kernels: the mask plan, the FFI calls and the rule for grad."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from levattn import checkpoint_names, dropout, native
+from levattn.operands import Operands
+from levattn.problem import Problem
+
+_SIZE_STEP = 8
+"""The copy engine wants rows that are a multiple of 16 bytes apart."""
+
+Struct = jax.ShapeDtypeStruct
+
+
+class _Mask(NamedTuple):
+    """What follows q, k and v in both passes. An absent array has no elements."""
+
+    q_spans: jax.Array
+    kv_spans: jax.Array
+    scattered: jax.Array
+    q_ids: jax.Array
+    kv_ids: jax.Array
+    dropout_seeds: jax.Array
+
+
+class _Inputs(NamedTuple):
+    """The arrays that have a gradient."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    sinks: jax.Array
+    """[batch, heads]"""
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend(problem: Problem, operands: Operands) -> jax.Array:
+    native.register()
+    q, k, v = (_pad_size(x) for x in operands[:3])
+    if problem.scale <= 0:
+        # The kernels take a row's maximum before they scale.
+        q = -q if problem.scale else q * 0
+    sinks = operands.sinks
+    if sinks is not None:
+        sinks = jnp.broadcast_to(sinks, (q.shape[0], q.shape[2]))
+    inputs = _Inputs(q, k, v, _or_empty(sinks, jnp.float32))
+    return _attend_padded(problem, inputs, _plan(operands))[..., : problem.value_size]
+
+
+def _pad_size(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % _SIZE_STEP)))
+
+
+def _or_empty(x: jax.Array | None, dtype: Any) -> jax.Array:
+    return jnp.zeros(0, dtype) if x is None else x
+
+
+def _call(name: str, results: list[Struct], workspace: int, *arrays: Any, **attributes: Any) -> Any:
+    """The handlers count every leading axis as batch, which is all that vmap needs."""
+    scratch = Struct((-(-workspace // 4),), jnp.int32)
+    target = jax.ffi.ffi_call(f"levattn_{name}", [*results, scratch], vmap_method="broadcast_all")
+    return target(*arrays, **attributes)[:-1]
+
+
+def _plan(operands: Operands) -> _Mask:
+    (batch, q_len), kv_len = operands.q.shape[:2], operands.k.shape[1]
+    ids = _or_empty(operands.q_ids, jnp.int32), _or_empty(operands.kv_ids, jnp.int32)
+    results = [Struct(s, jnp.int32) for s in ((batch, q_len, 2), (batch, kv_len, 2), (batch,))]
+    workspace = native.module().plan_workspace_bytes(batch, q_len, kv_len) if ids[0].size else 0
+    q_spans, kv_spans, scattered = _call("plan", results, workspace, operands.band, *ids)
+    return _Mask(q_spans, kv_spans, scattered, *ids, _or_empty(operands.dropout_seeds, jnp.uint32))
+
+
+def _attributes(problem: Problem) -> dict[str, Any]:
+    return {
+        "scale": np.float32(abs(problem.scale) or 1.0),  # `attend` moves any sign or zero into q
+        "soft_cap": np.float32(problem.soft_cap or 0.0),
+        "dropout_gain": np.float32(1 / (1 - problem.dropout_rate)),
+        "dropout_threshold": np.uint32(dropout.threshold(problem.dropout_rate)),
+    }
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend_padded(problem: Problem, inputs: _Inputs, mask: _Mask) -> jax.Array:
+    return _attend_and_save(problem, inputs, mask)[0]
+
+
+def _attend_and_save(problem: Problem, inputs: _Inputs, mask: _Mask) -> tuple[jax.Array, Any]:
+    q, k, v, sinks = inputs
+    batch, q_len, heads, _ = q.shape
+    out, lse = _call(
+        "forward",
+        [
+            Struct((batch, q_len, heads, v.shape[3]), q.dtype),
+            Struct((batch, heads, q_len), jnp.float32),
+        ],
+        native.module().forward_workspace_bytes(),
+        *(q, k, v, *mask, sinks),
+        call=_attributes(problem),
+    )
+    out = checkpoint_name(out, checkpoint_names.OUTPUT)
+    return out, (inputs, mask, out, checkpoint_name(lse, checkpoint_names.LOG_SUM_EXP))
+
+
+def _pull_back(problem: Problem, residuals: Any, d_out: jax.Array) -> tuple[_Inputs, None]:
+    (q, k, v, sinks), mask, out, lse = residuals
+    batch, q_len, heads, size = q.shape
+    module = native.module()
+    dq, dk, dv, stats = _call(
+        "backward",
+        [
+            *(Struct(x.shape, x.dtype) for x in (q, k, v)),
+            Struct((batch, heads, 2, module.padded_length(q_len)), jnp.float32),
+        ],
+        module.backward_workspace_bytes(batch, q_len, k.shape[1], heads, k.shape[2], size, v.shape[3]),
+        *(q, k, v, *mask, out, d_out, lse),
+        call=_attributes(problem),
+        deterministic=problem.deterministic,
+    )
+    return _Inputs(dq, dk, dv, _sink_gradient(sinks, stats) if sinks.size else sinks), None
+
+
+_attend_padded.defvjp(_attend_and_save, _pull_back)
+
+
+def _sink_gradient(sinks: jax.Array, stats: jax.Array) -> jax.Array:
+    """A sink is a key whose value is zero. The kernels keep the log-sum-exp in base 2."""
+    lse, delta = stats[:, :, 0], stats[:, :, 1]
+    return -(jnp.exp2(sinks[..., None] * math.log2(math.e) - lse) * delta).sum(-1)
