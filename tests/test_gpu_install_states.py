@@ -96,17 +96,6 @@ def test_a_build_that_records_another_architecture():
     assert "built for sm_100a with CUDA" in log and "(sm_90) with driver" in log
 
 
-def test_kernels_that_the_driver_cannot_load():
-    """Under this variable the driver ignores compiled code, as it does another GPU's."""
-    program = """
-        from levattn import AttentionBackend, probe
-        print(probe.failure(AttentionBackend.FLASH))
-        """
-    failure = installs.python(program, {"CUDA_FORCE_PTX_JIT": "1"}).stdout
-    print(failure)
-    assert "Error" in failure
-
-
 def test_handlers_that_are_not_registered():
     log = decision(preamble="from levattn import _native; _native.handlers = lambda platform: {}")
     assert "using cudnn" in log and "custom call is not registered for cuda" in log

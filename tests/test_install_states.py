@@ -37,7 +37,7 @@ def test_import_works_even_without_jax(tmp_path):
     [
         (None, "absent=True"),
         (lambda good: b"not a library" * 99, "invalid ELF header"),
-        (lambda good: good[: len(good) // 4], "SIGBUS"),
+        (lambda good: good[:8192], "SIGBUS"),
     ],
     ids=["absent", "garbage", "truncated"],
 )
