@@ -50,7 +50,7 @@ def attend(problem: Problem, operands: Operands) -> jax.Array:
     sinks = operands.sinks
     if sinks is not None:
         sinks = jnp.broadcast_to(sinks, (q.shape[0], q.shape[2]))
-    inputs = _Inputs(q, k, v, _or_empty(sinks, jnp.float32))
+    inputs = _Inputs(q, k, v, _or_empty(sinks, jnp.float32, q))
     return _attend_padded(problem, inputs, _plan(operands))[..., : problem.value_size]
 
 
@@ -58,24 +58,31 @@ def _pad_size(x: jax.Array) -> jax.Array:
     return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % _SIZE_STEP)))
 
 
-def _or_empty(x: jax.Array | None, dtype: Any) -> jax.Array:
-    return jnp.zeros(0, dtype) if x is None else x
+def _or_empty(x: jax.Array | None, dtype: Any, like: jax.Array) -> jax.Array:
+    return _vary(jnp.zeros(0, dtype), like) if x is None else x
+
+
+def _vary(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Inside `shard_map`, JAX has to be told that a new array differs between devices."""
+    axes = tuple(sorted(jax.typeof(like).manual_axis_type.varying))
+    return jax.lax.pcast(x, axes, to="varying") if axes else x
 
 
 def _call(name: str, results: list[Struct], workspace: int, *arrays: Any, **attributes: Any) -> Any:
     """The handlers count every leading axis as batch, which is all that vmap needs."""
     scratch = Struct((-(-workspace // 4),), jnp.int32)
     target = jax.ffi.ffi_call(f"levattn_{name}", [*results, scratch], vmap_method="broadcast_all")
-    return target(*arrays, **attributes)[:-1]
+    return [_vary(x, arrays[0]) for x in target(*arrays, **attributes)[:-1]]
 
 
 def _plan(operands: Operands) -> _Mask:
     (batch, q_len), kv_len = operands.q.shape[:2], operands.k.shape[1]
-    ids = _or_empty(operands.q_ids, jnp.int32), _or_empty(operands.kv_ids, jnp.int32)
+    ids = [_or_empty(x, jnp.int32, operands.q) for x in (operands.q_ids, operands.kv_ids)]
+    seeds = _or_empty(operands.dropout_seeds, jnp.uint32, operands.q)
     results = [Struct(s, jnp.int32) for s in ((batch, q_len, 2), (batch, kv_len, 2), (batch,))]
     workspace = native.module().plan_workspace_bytes(batch, q_len, kv_len) if ids[0].size else 0
     q_spans, kv_spans, scattered = _call("plan", results, workspace, operands.band, *ids)
-    return _Mask(q_spans, kv_spans, scattered, *ids, _or_empty(operands.dropout_seeds, jnp.uint32))
+    return _Mask(q_spans, kv_spans, scattered, *ids, seeds)
 
 
 def _attributes(problem: Problem) -> dict[str, Any]:
@@ -119,7 +126,9 @@ def _pull_back(problem: Problem, residuals: Any, d_out: jax.Array) -> tuple[_Inp
             *(Struct(x.shape, x.dtype) for x in (q, k, v)),
             Struct((batch, heads, 2, module.padded_length(q_len)), jnp.float32),
         ],
-        module.backward_workspace_bytes(batch, q_len, k.shape[1], heads, k.shape[2], size, v.shape[3]),
+        module.backward_workspace_bytes(
+            batch, q_len, k.shape[1], heads, k.shape[2], size, v.shape[3]
+        ),
         *(q, k, v, *mask, out, d_out, lse),
         call=_attributes(problem),
         deterministic=problem.deterministic,
