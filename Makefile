@@ -23,8 +23,9 @@ install: $(INSTALLED)
 demo: install
 	$(BIN)/python -m levattn.demo configs/demo.yaml
 
+# uv compiles no bytecode, and the tests import Levanter in many processes.
 test: install
-	$(BIN)/python -m pytest
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
 
 test-selection: install
 	$(BIN)/python -m pytest tests/test_selection.py

@@ -19,7 +19,7 @@ from levattn import decision_log, environment, probe
 from levattn.backends import BACKENDS
 from levattn.environment import Environment
 from levattn.objection import Objection
-from levattn.problem import Problem
+from levattn.problem import LLAMA_LAYER
 from levattn.request import AttentionBackend, Request
 from levattn.selection import Decision, select
 
@@ -28,17 +28,6 @@ WAIT_SECONDS = 40.0
 
 _FOLDER = "levattn/environment/"
 _RANKS_NAMED = 8
-_EASIEST_CALL = Problem(
-    batch=1,
-    q_len=128,
-    kv_len=128,
-    heads=1,
-    kv_heads=1,
-    head_size=64,
-    value_size=64,
-    dtype="bfloat16",
-    scale=0.125,
-)
 
 
 def needed() -> bool:
@@ -123,7 +112,7 @@ def _publish() -> None:
 def _probed() -> Environment:
     """This machine with its probes done: other ranks cannot ask for one later."""
     machine = environment.current()
-    usable = [name for name in BACKENDS if select(_EASIEST_CALL, machine, Request((name,))).backend]
+    usable = [name for name in BACKENDS if select(LLAMA_LAYER, machine, Request((name,))).backend]
     failed = tuple((name, error) for name in usable if (error := probe.failure(name)))
     return dataclasses.replace(machine, failed_probes=failed)
 

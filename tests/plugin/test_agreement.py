@@ -13,7 +13,7 @@ import pytest
 from levattn import agreement, request
 from levattn.machines import MACHINES
 from levattn.native import LoadFailure
-from levattn.problem import Problem
+from levattn.problem import LLAMA_LAYER
 from levattn.request import AttentionBackend
 from levattn.selection import select
 from processes import free_port
@@ -21,22 +21,9 @@ from processes import free_port
 H100 = MACHINES["h100"]
 NO_MODULE = replace(H100, build=LoadFailure(absent=True, error="ModuleNotFoundError"))
 BROKEN_CUDNN = replace(H100, failed_probes=((AttentionBackend.CUDNN, "no NVRTC"),))
-PROBLEM = Problem(
-    batch=2,
-    q_len=1024,
-    kv_len=1024,
-    heads=8,
-    kv_heads=2,
-    head_size=128,
-    value_size=128,
-    dtype="bfloat16",
-    scale=128**-0.5,
-    causal=True,
-    packed=True,
-)
 
 
-def chooser(wanted="auto", problem=PROBLEM):
+def chooser(wanted="auto", problem=LLAMA_LAYER):
     return functools.partial(select, problem, request=request.parse(wanted), from_levanter=True)
 
 
@@ -64,7 +51,7 @@ def test_the_choice_suits_all_ranks_even_if_it_is_the_best_of_none():
 
 
 def test_an_objection_that_all_share_names_no_rank():
-    decision = agreed([H100, NO_MODULE], "flash", replace(PROBLEM, dtype="float32"))
+    decision = agreed([H100, NO_MODULE], "flash", replace(LLAMA_LAYER, dtype="float32"))
     assert decision.backend is None
     assert "flash: needs bfloat16 or float16" in str(decision)
 

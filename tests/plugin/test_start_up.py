@@ -86,3 +86,15 @@ def test_the_launcher_works_where_no_pth_file_is_read(folder):
 def test_the_launcher_explains_a_bad_command(arguments, message):
     done = python("-m", "levattn.launch", *arguments)
     assert done.returncode == 1 and message in done.stderr
+
+
+def test_enable_may_come_before_levanters_import():
+    program = """
+import sys, levattn
+levattn.enable("reference")
+assert "levanter" not in sys.modules
+from levanter.models import gpt2, snowball
+print(gpt2.dot_product_attention.levattn_stock.__name__, snowball.attention.levattn_stock.__name__)
+"""
+    done = python("-c", program)
+    assert done.stdout.split() == ["dot_product_attention", "attention"], done.stderr
