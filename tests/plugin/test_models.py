@@ -172,11 +172,21 @@ def error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
+def through(backend, family, dtype):
+    levattn.enable(backend)
+    try:
+        got = loss_and_gradients(family, dtype)
+    except levattn.BackendUnavailableError as declined:
+        assert backend != "reference"
+        pytest.skip(str(declined).splitlines()[1].strip())
+    assert {str(decision.backend) for decision in decision_log.decisions()} == {backend}
+    return got
+
+
+@pytest.mark.parametrize("backend", ["flash", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_reference_gives_stocks_results(family):
-    levattn.enable("reference")
-    got = loss_and_gradients(family, "float32")
-    assert {str(decision.backend) for decision in decision_log.decisions()} == {"reference"}
+def test_float32_gives_stocks_results(family, backend):
+    got = through(backend, family, "float32")
     for name, expected in stock(family, "float32").items():
         assert error(got[name], expected) < 2e-5, name
 
@@ -186,11 +196,7 @@ def test_reference_gives_stocks_results(family):
 def test_a_fused_backend_errs_no_more_than_twice_stocks_bfloat16(family, backend):
     if environment.current().platform != "cuda":
         pytest.skip("needs an NVIDIA GPU")
-    levattn.enable(backend)
-    try:
-        got = loss_and_gradients(family, "bfloat16")
-    except levattn.BackendUnavailableError as declined:
-        pytest.skip(str(declined).splitlines()[1].strip())
+    got = through(backend, family, "bfloat16")
     exact, plain = stock(family, "float32"), stock(family, "bfloat16")
     for name in exact:
         assert error(got[name], exact[name]) <= 2 * error(plain[name], exact[name]) + 2**-8, name

@@ -186,12 +186,12 @@ def test_enabling_again_reaches_a_jitted_function():
 
 
 def test_the_decision_goes_into_the_trackers_summary(caplog):
-    levattn.enable("auto")
+    levattn.enable(["cudnn", "reference"])
     with caplog.at_level(logging.INFO), levanter.tracker.current_tracker(JsonLoggerTracker()):
         eqx.filter_eval_shape(layers.dot_product_attention, *AXES, *qkv())
     (record,) = [line for line in caplog.messages if '"summary"' in line]
     assert '"attention/backend": "reference"' in record
-    assert "flash: needs bfloat16 or float16, got float32" in record
+    assert "cudnn: needs bfloat16 or float16, got float32" in record
 
 
 class PrefixMask(AttentionMask):
