@@ -21,6 +21,8 @@ target_include_directories(_native SYSTEM PRIVATE "${jaxlib_directory}/include")
 target_compile_definitions(_native PRIVATE LEVATTN_JAXLIB="${jaxlib_version}")
 install(TARGETS _native LIBRARY DESTINATION levattn)
 
+include(csrc/cpu/kernels.cmake)
+
 if(NOT DEFINED LEVATTN_CUDA)
   set(LEVATTN_CUDA "$ENV{LEVATTN_CUDA}")
 endif()

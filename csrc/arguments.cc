@@ -23,10 +23,14 @@ int checked_size(int64_t size, const char* name) {
 Dtype read_dtype(ffi::DataType type) {
   if (type == ffi::BF16) return Dtype::kBfloat16;
   if (type == ffi::F16) return Dtype::kFloat16;
-  reject("q must be bfloat16 or float16, got ", type);
+  if (type == ffi::F32) return Dtype::kFloat32;
+  reject("q must be bfloat16, float16 or float32, got ", type);
 }
 
-ffi::DataType buffer_type(Dtype dtype) { return dtype == Dtype::kFloat16 ? ffi::F16 : ffi::BF16; }
+ffi::DataType buffer_type(Dtype dtype) {
+  if (dtype == Dtype::kFloat32) return ffi::F32;
+  return dtype == Dtype::kFloat16 ? ffi::F16 : ffi::BF16;
+}
 
 Shape read_shape(const CallBuffers& b) {
   Shape s;

@@ -6,7 +6,7 @@
 
 namespace levattn {
 
-enum class Dtype { kBfloat16, kFloat16 };
+enum class Dtype { kBfloat16, kFloat16, kFloat32 };  // float32 only on a CPU
 
 // Arrays are dense [batch, length, heads, size], the layout in which a projection writes them.
 struct Shape {

@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "cpu/bindings.h"
+#include "cpu/handlers.h"
 #include "xla/ffi/api/c_api.h"
 
 #ifdef LEVATTN_CUDA_TOOLKIT
@@ -31,12 +33,18 @@ py::dict build_info() {
   return info;
 }
 
-[[maybe_unused]] py::capsule capsule(XLA_FFI_Handler* handler) {
+py::capsule capsule(XLA_FFI_Handler* handler) {
   return py::capsule(reinterpret_cast<void*>(handler));
 }
 
-py::dict handlers([[maybe_unused]] const std::string& platform) {
+py::dict handlers(const std::string& platform) {
   py::dict named;
+  if (platform == "cpu") {
+    named["levattn_plan"] = capsule(levattn_cpu_plan);
+    named["levattn_forward"] = capsule(levattn_cpu_forward);
+    named["levattn_backward"] = capsule(levattn_cpu_backward);
+    named["levattn_bias_gradient"] = capsule(levattn_cpu_bias_gradient);
+  }
 #ifdef LEVATTN_CUDA_TOOLKIT
   if (platform == "CUDA") {
     named["levattn_plan"] = capsule(levattn_cuda_plan);
@@ -57,7 +65,6 @@ void define_cuda_sizes(py::module_& module) {
     return cuda::hopper::backward_workspace_bytes(
         {batch, q_len, kv_len, heads, kv_heads, head_size, value_size});
   });
-  module.def("padded_length", padded_length);
 }
 #endif
 
@@ -67,6 +74,8 @@ void define_cuda_sizes(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   module.def("build_info", levattn::build_info);
   module.def("handlers", levattn::handlers, "The FFI targets for a platform, by name.");
+  module.def("padded_length", levattn::padded_length);
+  levattn::cpu::define_functions(module);
 #ifdef LEVATTN_CUDA_TOOLKIT
   levattn::define_cuda_sizes(module);
 #endif

@@ -9,8 +9,11 @@ namespace {
 using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
-void check_head_sizes(const Shape& shape) {
-  for (const int size : {shape.head_size, shape.value_size}) {
+void check_supported(const Call& call) {
+  if (call.dtype == Dtype::kFloat32) {
+    throw std::invalid_argument("on a GPU, q must be bfloat16 or float16, got float32");
+  }
+  for (const int size : {call.shape.head_size, call.shape.value_size}) {
     // The copy engine wants rows that are a multiple of 16 bytes apart.
     if (size % 8 || size > hopper::kMaxHeadSize) {
       throw std::invalid_argument("a head size must be a multiple of 8 up to 256, got " +
@@ -44,7 +47,7 @@ ffi::Error run_forward(cudaStream_t stream, CallAttributes attributes, In q, In 
   return reporting_errors([&] {
     const Call call =
         read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
-    check_head_sizes(call.shape);
+    check_supported(call);
     hopper::forward(call, read_forward_arrays(call, sinks, *out, *lse),
                     workspace_data(*workspace, hopper::kForwardWorkspaceBytes), stream);
   });
@@ -57,7 +60,7 @@ ffi::Error run_backward(cudaStream_t stream, CallAttributes attributes, In q, In
   return reporting_errors([&] {
     const Call call =
         read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
-    check_head_sizes(call.shape);
+    check_supported(call);
     hopper::backward(call, read_backward_arrays(call, {out, d_out, lse, *dq, *dk, *dv, *stats}),
                      deterministic,
                      workspace_data(*workspace, hopper::backward_workspace_bytes(call.shape)),

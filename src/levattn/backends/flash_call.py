@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from levattn import checkpoint_names, dropout, native
+from levattn import checkpoint_names, dropout, environment, native
 from levattn.operands import Operands
 from levattn.problem import Problem
 
@@ -31,27 +31,40 @@ class _Mask(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """The arrays that have a gradient."""
+    """The arrays that have a gradient, and the explicit mask, which goes with the bias."""
 
     q: jax.Array
     k: jax.Array
     v: jax.Array
     sinks: jax.Array
     """[batch, heads]"""
+    dense: tuple[Any, ...]
+    """The explicit mask and the float32 bias, or () if the call has neither. Only for a CPU."""
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def attend(problem: Problem, operands: Operands) -> jax.Array:
     native.register()
-    q, k, v = (_pad_size(x) for x in operands[:3])
+    q, k, v = operands[:3] if _on_cpu() else map(_pad_size, operands[:3])
     if problem.scale <= 0:
         # The kernels take a row's maximum before they scale.
         q = -q if problem.scale else q * 0
     sinks = operands.sinks
     if sinks is not None:
         sinks = jnp.broadcast_to(sinks, (q.shape[0], q.shape[2]))
-    inputs = _Inputs(q, k, v, _or_empty(sinks, jnp.float32, q))
+    inputs = _Inputs(q, k, v, _or_empty(sinks, jnp.float32, q), _dense(operands))
     return _attend_padded(problem, inputs, _plan(operands))[..., : problem.value_size]
+
+
+def _on_cpu() -> bool:
+    return environment.current().platform == "cpu"
+
+
+def _dense(operands: Operands) -> tuple[jax.Array, ...]:
+    mask, bias, q = operands.mask, operands.bias, operands.q
+    if mask is None and bias is None:
+        return ()
+    return _or_empty(mask, jnp.bool_, q), _or_empty(bias, jnp.float32, q).astype(jnp.float32)
 
 
 def _pad_size(x: jax.Array) -> jax.Array:
@@ -80,7 +93,8 @@ def _plan(operands: Operands) -> _Mask:
     ids = [_or_empty(x, jnp.int32, operands.q) for x in (operands.q_ids, operands.kv_ids)]
     seeds = _or_empty(operands.dropout_seeds, jnp.uint32, operands.q)
     results = [Struct(s, jnp.int32) for s in ((batch, q_len, 2), (batch, kv_len, 2), (batch,))]
-    workspace = native.module().plan_workspace_bytes(batch, q_len, kv_len) if ids[0].size else 0
+    needs_table = ids[0].size and not _on_cpu()
+    workspace = native.module().plan_workspace_bytes(batch, q_len, kv_len) if needs_table else 0
     q_spans, kv_spans, scattered = _call("plan", results, workspace, operands.band, *ids)
     return _Mask(q_spans, kv_spans, scattered, *ids, seeds)
 
@@ -100,7 +114,7 @@ def _attend_padded(problem: Problem, inputs: _Inputs, mask: _Mask) -> jax.Array:
 
 
 def _attend_and_save(problem: Problem, inputs: _Inputs, mask: _Mask) -> tuple[jax.Array, Any]:
-    q, k, v, sinks = inputs
+    q, k, v, sinks, dense = inputs
     batch, q_len, heads, _ = q.shape
     out, lse = _call(
         "forward",
@@ -108,8 +122,8 @@ def _attend_and_save(problem: Problem, inputs: _Inputs, mask: _Mask) -> tuple[ja
             Struct((batch, q_len, heads, v.shape[3]), q.dtype),
             Struct((batch, heads, q_len), jnp.float32),
         ],
-        native.module().forward_workspace_bytes(),
-        *(q, k, v, *mask, sinks),
+        0 if _on_cpu() else native.module().forward_workspace_bytes(),
+        *(q, k, v, *mask, sinks, *dense),
         call=_attributes(problem),
     )
     out = checkpoint_name(out, checkpoint_names.OUTPUT)
@@ -117,23 +131,32 @@ def _attend_and_save(problem: Problem, inputs: _Inputs, mask: _Mask) -> tuple[ja
 
 
 def _pull_back(problem: Problem, residuals: Any, d_out: jax.Array) -> tuple[_Inputs, None]:
-    (q, k, v, sinks), mask, out, lse = residuals
+    (q, k, v, sinks, dense), mask, out, lse = residuals
     batch, q_len, heads, size = q.shape
     module = native.module()
+    shape = (batch, q_len, k.shape[1], heads, k.shape[2], size, v.shape[3])
+    if _on_cpu():
+        workspace = module.cpu_backward_workspace_bytes(*shape, q.dtype == jnp.float32)
+    else:
+        workspace = module.backward_workspace_bytes(*shape)
+    arrays = (q, k, v, *mask, out, d_out, lse, *dense)
     dq, dk, dv, stats = _call(
         "backward",
         [
             *(Struct(x.shape, x.dtype) for x in (q, k, v)),
             Struct((batch, heads, 2, module.padded_length(q_len)), jnp.float32),
         ],
-        module.backward_workspace_bytes(
-            batch, q_len, k.shape[1], heads, k.shape[2], size, v.shape[3]
-        ),
-        *(q, k, v, *mask, out, d_out, lse),
+        workspace,
+        *arrays,
         call=_attributes(problem),
         deterministic=problem.deterministic,
     )
-    return _Inputs(dq, dk, dv, _sink_gradient(sinks, stats) if sinks.size else sinks), None
+    d_sinks = _sink_gradient(sinks, stats) if sinks.size else sinks
+    d_bias = None
+    if problem.has_bias:
+        like_bias = [Struct(dense[1].shape, jnp.float32)]
+        (d_bias,) = _call("bias_gradient", like_bias, 0, *arrays, call=_attributes(problem))
+    return _Inputs(dq, dk, dv, d_sinks, (None, d_bias) if dense else ()), None
 
 
 _attend_padded.defvjp(_attend_and_save, _pull_back)

@@ -1,0 +1,55 @@
+// The keys and values that a block is working on. They are copied, once for all its panels: in the
+// call's arrays their rows are a power of two apart, and would evict each other from the cache.
+#pragma once
+
+#include "cpu/tile/panel.h"
+
+namespace levattn::cpu {
+namespace {
+
+constexpr int kTileKeys = 96;
+
+class KeyTile {
+ public:
+  Span keys;
+  Matrix k, v;
+
+  KeyTile(const Job& job, const Block& block, Span reach, Scratch& scratch)
+      : keys{reach.begin, reach.begin},
+        k(take_matrix(scratch, kTileKeys, job.shape.head_size)),
+        v(take_matrix(scratch, kTileKeys, job.shape.value_size)),
+        job_(job),
+        block_(block),
+        end_(reach.end) {}
+
+  // Moves to the next tile of the reach, if there is one.
+  bool advance() {
+    if (keys.end >= end_) return false;
+    keys = {keys.end, std::min(keys.end + kTileKeys, end_)};
+    const Shape& s = job_.shape;
+    for (int i = 0; i < length(keys); ++i) {
+      const int64_t row = array_row(keys.begin + i);
+      read_row(job_.dtype, job_.k, row * s.head_size, s.head_size, k[i]);
+      read_row(job_.dtype, job_.v, row * s.value_size, s.value_size, v[i]);
+    }
+    return true;
+  }
+
+  // Where a key is in an array of [batch, kv_len, kv_heads].
+  int64_t array_row(int key) const {
+    return (int64_t{block_.batch} * job_.shape.kv_len + key) * job_.shape.kv_heads + block_.kv_head;
+  }
+
+  // The rows for `part` of a matrix that has one for each key of the tile.
+  Matrix rows_of(Matrix matrix, Span part) const {
+    return matrix.from_row(part.begin - keys.begin);
+  }
+
+ private:
+  const Job& job_;
+  const Block& block_;
+  int end_;
+};
+
+}  // namespace
+}  // namespace levattn::cpu
