@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import jax
 
-from levattn.backends import checks, flash_call
+from levattn.backends import checks, flash_call, flash_cpu
 from levattn.backends.install import REBUILD
 from levattn.environment import Environment
 from levattn.native import LoadFailure
@@ -17,6 +17,8 @@ _HOPPER = (9, 0)
 
 
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
+    if environment.platform == "cpu":
+        return flash_cpu.objections(problem, environment)
     return [
         *checks.nvidia_gpu(environment),
         *_hopper(environment),

@@ -96,7 +96,7 @@ def _plan(operands: Operands) -> _Mask:
     needs_table = ids[0].size and not _on_cpu()
     workspace = native.module().plan_workspace_bytes(batch, q_len, kv_len) if needs_table else 0
     q_spans, kv_spans, scattered = _call("plan", results, workspace, operands.band, *ids)
-    return _Mask(q_spans, kv_spans, scattered, *ids, seeds)
+    return _Mask(q_spans, kv_spans, scattered, ids[0], ids[1], seeds)
 
 
 def _attributes(problem: Problem) -> dict[str, Any]:
