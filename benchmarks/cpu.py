@@ -1,0 +1,169 @@
+"""Times forward + backward on a CPU, beside stock Levanter, PyTorch and XLA's matrix product.
+
+    python benchmarks/cpu.py --pytorch /path/to/a/python/that/has/torch
+
+It then measures peak memory at each workload's length and at 10 times that (Linux only).
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import multiprocessing
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from contenders import CONTENDERS
+from cpu_workloads import CPU_WORKLOADS
+from workloads import Workload
+
+Timer = Callable[[], float]
+"""Runs a contender once and gives the seconds."""
+
+PRODUCT_SIZE = 3072
+PAUSE = 0.05
+"""Idle threads spin for a while, which would slow the next contender."""
+
+
+def draw(w: Workload, make: Callable[[tuple[int, ...]], Any]) -> tuple[Any, Any, Any]:
+    """The floats, the segment ids and the output's cotangent."""
+    q, k, v, d_out = (
+        make((w.batch, w.length, heads, w.size))
+        for heads in (w.heads, w.kv_heads, w.kv_heads, w.heads)
+    )
+    ids = jnp.asarray(w.segment_ids()) if w.document_median else None
+    return {"q": q, "k": k, "v": v}, ids, d_out
+
+
+def normal(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.asarray(np.random.default_rng().standard_normal(shape, np.float32))
+
+
+def compile_both_passes(w: Workload, name: str) -> Any:
+    attend = CONTENDERS[name](w)
+
+    def both_passes(floats: Any, ids: Any, d_out: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda floats: attend(floats, ids), floats)
+        return out, pull_back(d_out)[0]
+
+    shapes = draw(w, lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32))
+    return jax.jit(both_passes).lower(*shapes).compile()
+
+
+def jax_timer(function: Callable[..., Any], *inputs: Any) -> Timer:
+    def seconds() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(function(*inputs))
+        return time.perf_counter() - start
+
+    return seconds
+
+
+@contextlib.contextmanager
+def pytorch_timer(python: str, workload: str) -> Iterator[tuple[str, Timer]]:
+    command = [python, str(Path(__file__).with_name("cpu_pytorch.py"))]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
+
+        def ask(line: str) -> str:
+            print(line, file=child.stdin, flush=True)
+            return child.stdout.readline().strip() or sys.exit(f"{python} did not run PyTorch.")
+
+        yield f"PyTorch {ask(workload)}", lambda: float(ask("again"))
+
+
+def take_turns(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
+    """Each one's median. Turns spread a machine's slow moments over all the contenders."""
+    seconds: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(1 + rounds):
+        for name, timer in timers.items():
+            time.sleep(PAUSE)
+            seconds[name].append(timer())
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def measure_speed(workload: str, pytorch: str | None, rounds: int) -> dict[str, dict[str, float]]:
+    w = CPU_WORKLOADS[workload]
+    inputs, square = draw(w, normal), normal((PRODUCT_SIZE, PRODUCT_SIZE))
+    names = ("flash", "reference", "stock")
+    timers = {name: jax_timer(compile_both_passes(w, name), *inputs) for name in names}
+    with contextlib.ExitStack() as stack:
+        if pytorch:
+            name, timer = stack.enter_context(pytorch_timer(pytorch, workload))
+            timers[name] = timer
+        timers["matrix product"] = jax_timer(jax.jit(jnp.matmul), square, square)
+        seconds = take_turns(timers, rounds)
+    flops = dict.fromkeys(seconds, w.flops()) | {"matrix product": 2.0 * PRODUCT_SIZE**3}
+    return {n: {"ms": 1000 * s, "gflops": flops[n] / s / 1e9} for n, s in seconds.items()}
+
+
+def resident_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def peak_memory(w: Workload) -> float:
+    """MiB by which a process grows at its peak: inputs, results and all working memory."""
+    logging.getLogger("levattn").setLevel(logging.ERROR)
+    run = compile_both_passes(w, "flash")
+    ones = jax.jit(jnp.ones, static_argnums=0)
+    fillers = draw(w, lambda shape: ones.lower(shape).compile())
+    Path("/proc/self/clear_refs").write_text("5")  # forget the compiler's peak
+    before = resident_mib("VmRSS")
+    jax.block_until_ready(run(*jax.tree.map(lambda x: x() if callable(x) else x, fillers)))
+    return resident_mib("VmHWM") - before
+
+
+def measure_memory(w: Workload) -> dict[int, float]:
+    """Each length gets a new process, so that it finds no freed memory to reuse."""
+    lengths = (w.length, 10 * w.length)
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        peaks = pool.map(peak_memory, [dataclasses.replace(w, length=n) for n in lengths])
+        return dict(zip(lengths, peaks, strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--pytorch", metavar="PYTHON", help="an interpreter that imports torch")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-memory", action="store_true", help="measure speed only")
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    options = parser.parse_args()
+    logging.getLogger("levattn").setLevel(logging.ERROR)
+
+    report: dict[str, Any] = {}
+    for name, w in CPU_WORKLOADS.items():
+        speeds = measure_speed(name, options.pytorch, options.rounds)
+        report[name] = {"speed": speeds}
+        print(f"{name:<24}{'ms':>8}{'GFLOP/s':>9}  flash's rate over this one's")
+        for contender, r in speeds.items():
+            ratio = speeds["flash"]["gflops"] / r["gflops"]
+            print(f"  {contender:<22}{r['ms']:>8.1f}{r['gflops']:>9.1f}  {ratio:.2f}", flush=True)
+        if not options.no_memory:
+            report[name]["peak_mib"] = peaks = measure_memory(w)
+            for length, peak in peaks.items():
+                print(f"  flash's peak at length {length}: {peak:.0f} MiB", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    # Left alone, JAX prefers a GPU, and Levanter contacts wandb and a cloud metadata server.
+    os.environ |= {"JAX_PLATFORMS": "cpu", "WANDB_MODE": "disabled"}
+    os.environ.setdefault("MARIN_PREFIX", tempfile.gettempdir())
+    jax.config.update("jax_platforms", "cpu")
+    main()
