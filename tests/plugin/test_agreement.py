@@ -63,7 +63,7 @@ def test_two_real_processes():
     ranks = [
         subprocess.Popen(
             [sys.executable, script, str(rank), port],
-            env=os.environ | {"JAX_PLATFORMS": "cpu", "LEVATTN_SKIP_PROBE": "1"},
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -77,11 +77,11 @@ def test_two_real_processes():
             rank.kill()
     assert time.monotonic() - start < 60
 
-    assert "alone: cudnn" in first and "alone" not in second
-    assert first.count("levattn: using cudnn") == 2 and "levattn: using" not in second
+    assert "alone: 16.0" in first and "alone:" not in second
+    assert first.count("levattn: using reference") == 2 and "levattn: using" not in second
     assert "heard nothing" not in first + second
     for rank, output in zip(ranks, (first, second), strict=True):
-        assert "together: cudnn" in output
+        assert "together: 32.0" in output
         assert "flash cannot serve" in output
         assert "flash: on rank 1: the compiled module" in output
         assert rank.returncode == 1

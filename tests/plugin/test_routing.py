@@ -278,13 +278,14 @@ def test_the_axis_mapping_shards_the_call(devices, names, sizes, mapping, local_
     assert set(collectives(compiled)) == traffic
 
 
-def test_a_batch_that_haliax_vmaps_over_stays_sharded(devices):
+@pytest.mark.parametrize("backend", ["flash", "reference"])
+def test_a_batch_that_haliax_vmaps_over_stays_sharded(devices, backend):
     def attend(*inputs):
         one_example = lambda *x: layers.dot_product_attention(*AXES, *x, AttentionMask.causal())
         return hax.vmap(one_example, "batch")(*inputs).rearrange(inputs[0].axes)
 
     expected = attend(*qkv(GPT2))
-    levattn.enable("reference")
+    levattn.enable(backend)
     mapping = {"batch": "data", "heads": "model"}
     with jax.set_mesh(make_mesh(devices, data=2, model=2)), hax.axis_mapping(mapping):
         placed = hax.shard(qkv(GPT2))

@@ -10,9 +10,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 import levattn
 from levattn import (
     arguments,
+    checkpoint_names,
     decision_log,
     dispatch,
-    native,
     oracle,
     sharding,
     sharding_local,
@@ -22,6 +22,11 @@ from levattn.request import AttentionBackend
 from meshes import collectives, make_mesh
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+
+
+@pytest.fixture(params=["flash", "reference"])
+def each_backend(request):
+    levattn.enable(request.param)
 
 
 def arrays(batch=4, q_len=32, kv_len=None, heads=4, kv_heads=2, size=8, dtype=np.float32):
@@ -73,6 +78,7 @@ def run_on(mesh, spec, kv_spec, inputs, d_out, *, tell=True, **options):
     return decision.problem, collectives(compiled)
 
 
+@pytest.mark.usefixtures("each_backend")
 @pytest.mark.parametrize(("kind", "tell"), [(AUTO, True), (AUTO, False), (EXPLICIT, False)])
 def test_data_and_tensor_parallel_send_nothing(devices, kind, tell):
     mesh, spec = make_mesh(devices, kind, data=2, model=2), P("data", None, "model")
@@ -96,6 +102,25 @@ def test_a_mesh_with_both_kinds_of_axes(devices):
     local, traffic = run_on(mesh, spec, spec, *arrays(), tell=False, causal=True)
     assert (local.batch, local.heads) == (2, 2)
     assert not traffic
+
+
+@pytest.mark.parametrize("saved", [(), (checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP)])
+@pytest.mark.parametrize("scanned", ["q", "k"])
+def test_under_scan_and_remat(devices, scanned, saved):
+    """JAX hoists what the loop does not change, which cuts the `shard_map` in two."""
+    inputs, d_out = arrays()
+    options = {"causal": True, "segment_ids": documents(4, 32)}
+
+    def attend(x):
+        def layer(total, one):
+            return total + levattn.attention(**x | {scanned: one}, **options) / 2, None
+
+        policy = jax.checkpoint_policies.save_only_these_names(*saved)
+        layers = jnp.stack([x[scanned]] * 2)
+        return jax.lax.scan(jax.checkpoint(layer, policy=policy), 0 * x["q"], layers)[0]
+
+    with jax.set_mesh(make_mesh(devices, data=2, context=2)):
+        assert_exact(with_gradients(attend)(inputs, d_out), d_out, **inputs, **options)
 
 
 def test_an_idle_axis_sends_nothing(devices):
@@ -140,6 +165,7 @@ CONTEXT_CASES = {
 }
 
 
+@pytest.mark.usefixtures("each_backend")
 @pytest.mark.parametrize("name", CONTEXT_CASES)
 def test_context_parallel_over_four(devices, name):
     sizes, options, local_length = CONTEXT_CASES[name]
@@ -187,7 +213,7 @@ def test_work_is_balanced_within_a_tenth(shards, options):
     assert max(work) <= 1.1 * np.mean(work)
 
 
-@pytest.mark.parametrize("backend", ["flash", "cudnn", "reference"])
+@pytest.mark.parametrize("backend", ["flash", "cudnn"])
 @pytest.mark.parametrize("window", [None, 100])
 def test_every_shards_call_on_one_device(backend, window):
     """What four context shards would ask of a backend, under a `shard_map` of one device."""
@@ -219,8 +245,6 @@ def test_every_shards_call_on_one_device(backend, window):
 @pytest.mark.parametrize("backend", [AttentionBackend.FLASH, AttentionBackend.CUDNN])
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_fused_backends_trace_with_local_shapes(backend, kind):
-    if backend == "flash" and not getattr(native.load(), "cuda", False):
-        pytest.skip("needs a build with CUDA, but no GPU")
     mesh = AbstractMesh((2, 2, 2), ("data", "context", "model"), (kind,) * 3)
     inputs, _ = arrays(q_len=512, kv_heads=1, size=64, dtype=jnp.bfloat16)
     if backend == "flash":
@@ -236,6 +260,7 @@ def test_fused_backends_trace_with_local_shapes(backend, kind):
     assert "bf16[2,128,2,64]" in program
 
 
+@pytest.mark.usefixtures("each_backend")
 @pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}])
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_inside_the_callers_shard_map(devices, manual, check_vma):

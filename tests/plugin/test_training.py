@@ -84,7 +84,7 @@ def second_start(root, runs):
 
 
 def other_backend(root, runs):
-    return train(root, resumed(runs), "--attention_backend", "levanter")
+    return train(root, resumed(runs), "--attention_backend", "reference")
 
 
 def no_plugin(root, runs):
@@ -157,8 +157,8 @@ def test_one_device_learns_and_reports(run):
     done = run(one_device)
     assert done.losses[STEPS - 1] < done.losses[0] - 0.5
     (decision,) = done.log.decisions()
-    assert "using reference for float32 q[8,64,4,8] kv_heads=2 causal packed on cpu" in decision
-    assert done.log.summary["attention/backend"] == "reference"
+    assert "using flash for float32 q[8,64,4,8] kv_heads=2 causal packed on cpu" in decision
+    assert done.log.summary["attention/backend"] == "flash"
     assert done.log.summary["attention/decisions"] == decision
     assert done.log.hyperparameters["attention_backend"] == "auto"
 
@@ -178,7 +178,7 @@ def test_long_context_equals_one_device(run):
 def test_fp8_stays_near_float32(run):
     run(fp8).assert_follows(run(one_device), tolerance=2**-4)  # E4M3 rounds to 4 bits
     assert run(fp8).losses != run(one_device).losses
-    assert run(fp8).log.summary["attention/backend"] == "reference"
+    assert run(fp8).log.summary["attention/backend"] == "flash"
 
 
 def test_a_second_start_compiles_no_step(run):
@@ -191,7 +191,7 @@ def test_a_second_start_compiles_no_step(run):
 
 def test_a_checkpoint_resumes_under_the_other_backend(run):
     run(other_backend).assert_follows(run(one_device), first=KEPT_STEP + 1)
-    assert run(other_backend).log.summary["attention/backend"] == "levanter"
+    assert run(other_backend).log.summary["attention/backend"] == "reference"
 
 
 def test_a_checkpoint_resumes_and_exports_with_no_plugin(run):
@@ -211,4 +211,5 @@ def test_two_processes_equal_one_device(run):
     run(two_processes).assert_follows(run(one_device))
     # One rank logs, and only the microbatch, though Levanter traces the whole batch too.
     (decision,) = run(two_processes).log.decisions()
-    assert "q[2,64,4,8]" in decision
+    assert "using reference for float32 q[2,64,4,8]" in decision
+    assert "flash: on rank 1: the compiled module" in decision
