@@ -26,6 +26,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
 from contenders import CONTENDERS
 from cpu_workloads import CPU_WORKLOADS
 from workloads import Workload

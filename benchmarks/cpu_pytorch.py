@@ -8,6 +8,7 @@ import sys
 import time
 
 import torch
+
 from cpu_workloads import CPU_WORKLOADS
 
 

@@ -15,6 +15,8 @@ function(add_cpu_kernel name)
   target_include_directories(cpu_${name} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
   target_compile_definitions(cpu_${name} PRIVATE LEVATTN_KERNEL=kernel_${name})
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  # On Arm, GCC's early scheduling hoists so many loads that the product spills its sums.
+  target_compile_options(cpu_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()
 

@@ -15,6 +15,15 @@ struct Slot {
   size_t count = 0;
 };
 
+// Under AddressSanitizer nothing is reused, as a roomy slot would hide an overrun.
+bool serves([[maybe_unused]] const Slot& slot, [[maybe_unused]] size_t lines) {
+#ifdef __SANITIZE_ADDRESS__
+  return false;
+#else
+  return slot.count >= lines;
+#endif
+}
+
 }  // namespace
 
 float* Scratch::take(size_t count) {
@@ -22,7 +31,7 @@ float* Scratch::take(size_t count) {
   if (taken_ == slots.size()) slots.emplace_back();
   Slot& slot = slots[taken_++];
   const size_t lines = (count * sizeof(float) + sizeof(Line) - 1) / sizeof(Line);
-  if (slot.count < lines) slot = {std::unique_ptr<Line[]>(new Line[lines]), lines};
+  if (!serves(slot, lines)) slot = {std::unique_ptr<Line[]>(new Line[lines]), lines};
   return reinterpret_cast<float*>(slot.lines.get());
 }
 

@@ -44,6 +44,8 @@ inline void backward_block(const Job& job, const BackwardArrays& arrays, const K
   }
 
   while (tile.advance()) {
+    tile.expect(sums.dk, Dtype::kFloat32, s.head_size, tile.keys);
+    tile.expect(sums.dv, Dtype::kFloat32, s.value_size, tile.keys);
     clear(dk, length(tile.keys));
     clear(dv, length(tile.keys));
     for (int p = 0; p < panels.count; ++p) {
@@ -52,11 +54,14 @@ inline void backward_block(const Job& job, const BackwardArrays& arrays, const K
       const SavedRows& saved = gradient.saved[p];
       const int rows = panels.at[p].rows;
       multiply<Left::kAsStored>({tile.rows_of(dv, keys), gradient.weights, saved.d_out,
-                                 length(keys), s.value_size, rows, true});
+                                 length(keys), s.value_size, rows, true},
+                                tile.prefetcher);
       multiply<Left::kAsStored>({tile.rows_of(dk, keys), gradient.d_scores, saved.q, length(keys),
-                                 s.head_size, rows, true});
+                                 s.head_size, rows, true},
+                                tile.prefetcher);
       multiply<Left::kTransposed>({dq_columns[p], tile.rows_of(tile.k, keys), gradient.d_scores,
-                                   s.head_size, kPanelRows, length(keys), true});
+                                   s.head_size, kPanelRows, length(keys), true},
+                                  tile.prefetcher);
     }
     turn.wait_for(tile.keys.end);
     add_share(tile, dk, job.scale, s.head_size, sums.dk);

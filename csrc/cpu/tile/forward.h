@@ -86,7 +86,8 @@ inline void forward_block(const Job& job, const ForwardArrays& arrays, const Blo
       softmax[p].absorb(logits.values, length(keys));
       if (job.dropout_seeds) drop_weights(job, panel, keys, logits.values);
       multiply<Left::kTransposed>({out_columns[p], tile.rows_of(tile.v, keys), logits.values,
-                                   s.value_size, kPanelRows, length(keys), true, softmax[p].decay});
+                                   s.value_size, kPanelRows, length(keys), true, softmax[p].decay},
+                                  tile.prefetcher);
     }
   }
 

@@ -3,16 +3,19 @@
 #pragma once
 
 #include "cpu/tile/panel.h"
+#include "cpu/tile/prefetch.h"
 
 namespace levattn::cpu {
 namespace {
 
-constexpr int kTileKeys = 96;
+// A whole number of patches, and few enough that the scores stay in the L1 cache.
+constexpr int kTileKeys = 48;
 
 class KeyTile {
  public:
   Span keys;
   Matrix k, v;
+  Prefetcher prefetcher;
 
   KeyTile(const Job& job, const Block& block, Span reach, Scratch& scratch)
       : keys{reach.begin, reach.begin},
@@ -32,7 +35,19 @@ class KeyTile {
       read_row(job_.dtype, job_.k, row * s.head_size, s.head_size, k[i]);
       read_row(job_.dtype, job_.v, row * s.value_size, s.value_size, v[i]);
     }
+    const Span next{keys.end, std::min(keys.end + kTileKeys, end_)};
+    prefetcher.clear();
+    expect(job_.k, job_.dtype, s.head_size, next);
+    expect(job_.v, job_.dtype, s.value_size, next);
     return true;
+  }
+
+  // Has the rows of `part` fetched from an array like k or v, while this tile is worked on.
+  void expect(const void* array, Dtype dtype, int size, Span part) {
+    if (is_empty(part)) return;
+    const int64_t bytes = int64_t{size} * (dtype == Dtype::kFloat32 ? 4 : 2);
+    prefetcher.add({static_cast<const char*>(array) + array_row(part.begin) * bytes,
+                    bytes * job_.shape.kv_heads, bytes, length(part)});
   }
 
   // Where a key is in an array of [batch, kv_len, kv_heads].

@@ -26,10 +26,11 @@ class Logits {
   float query_gain() const { return is_plain() ? job_.scale * kLog2E : job_.scale; }
 
   // False, with nothing computed, if every one would be masked.
-  bool compute(const Panel& panel, Matrix q_columns, const KeyTile& tile, Span keys) {
+  bool compute(const Panel& panel, Matrix q_columns, KeyTile& tile, Span keys) {
     if (!mask_.prepare(panel, keys)) return false;
     multiply<Left::kAsStored>({values, tile.rows_of(tile.k, keys), q_columns, length(keys),
-                               kPanelRows, job_.shape.head_size});
+                               kPanelRows, job_.shape.head_size},
+                              tile.prefetcher);
     if (job_.bias.data) add_bias(panel, keys);
     if (job_.soft_cap > 0) {
       cap(length(keys) * kPanelRows);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/tile/matrix.h"
+#include "cpu/tile/prefetch.h"
 
 namespace levattn::cpu {
 namespace {
@@ -22,7 +23,9 @@ struct Product {
 enum class Left { kAsStored, kTransposed };
 
 template <Left kLeft, int kRows, int kVectors>
-LEVATTN_ALWAYS_INLINE void multiply_patch(const Product& p, int row, int column) {
+LEVATTN_ALWAYS_INLINE void multiply_patch(const Product& p, int row, int column,
+                                          Prefetcher& prefetcher) {
+  prefetcher.step();
   const int64_t row_step = kLeft == Left::kAsStored ? p.left.stride : 1;
   const int64_t depth_step = kLeft == Left::kAsStored ? 1 : p.left.stride;
   const float* left = p.left.data + row * row_step;
@@ -53,24 +56,26 @@ LEVATTN_ALWAYS_INLINE void multiply_patch(const Product& p, int row, int column)
 }
 
 template <Left kLeft, int kVectors>
-void multiply_strip(const Product& p, int column) {
+void multiply_strip(const Product& p, int column, Prefetcher& prefetcher) {
   int row = 0;
   // A patch of two rows has too few sums to hide their latency, so end with 4 + 4 and not 6 + 2.
   for (; p.rows - row >= kPatchRows && p.rows - row != 8; row += kPatchRows) {
-    multiply_patch<kLeft, kPatchRows, kVectors>(p, row, column);
+    multiply_patch<kLeft, kPatchRows, kVectors>(p, row, column, prefetcher);
   }
-  for (; p.rows - row >= 4; row += 4) multiply_patch<kLeft, 4, kVectors>(p, row, column);
-  for (; p.rows - row >= 2; row += 2) multiply_patch<kLeft, 2, kVectors>(p, row, column);
-  if (row < p.rows) multiply_patch<kLeft, 1, kVectors>(p, row, column);
+  for (; p.rows - row >= 4; row += 4)
+    multiply_patch<kLeft, 4, kVectors>(p, row, column, prefetcher);
+  for (; p.rows - row >= 2; row += 2)
+    multiply_patch<kLeft, 2, kVectors>(p, row, column, prefetcher);
+  if (row < p.rows) multiply_patch<kLeft, 1, kVectors>(p, row, column, prefetcher);
 }
 
 // The depth must not be zero.
 template <Left kLeft, int kVectors = kPatchVectors>
-void multiply(const Product& p, int first_vector = 0) {
+void multiply(const Product& p, Prefetcher& prefetcher, int first_vector = 0) {
   for (; first_vector + kVectors <= whole_vectors(p.columns); first_vector += kVectors) {
-    multiply_strip<kLeft, kVectors>(p, first_vector * kLanes);
+    multiply_strip<kLeft, kVectors>(p, first_vector * kLanes, prefetcher);
   }
-  if constexpr (kVectors > 1) multiply<kLeft, kVectors / 2>(p, first_vector);
+  if constexpr (kVectors > 1) multiply<kLeft, kVectors / 2>(p, prefetcher, first_vector);
 }
 
 }  // namespace

@@ -29,11 +29,12 @@ class ScoreGradient {
   }
 
   // False, with nothing computed, if the mask hides all of these keys from panel `p`.
-  bool compute(int p, const KeyTile& tile, Span keys) {
+  bool compute(int p, KeyTile& tile, Span keys) {
     const Panel& panel = panels_.at[p];
     if (!logits_.compute(panel, saved[p].q_columns, tile, keys)) return false;
     multiply<Left::kAsStored>({d_scores, tile.rows_of(tile.v, keys), saved[p].d_out_columns,
-                               length(keys), kPanelRows, job_.shape.value_size});
+                               length(keys), kPanelRows, job_.shape.value_size},
+                              tile.prefetcher);
     for (int lane = 0; lane < kPanelRows; lane += kLanes) {
       if (job_.dropout_seeds) {
         const Dropout dropout(job_, panel, lane);
