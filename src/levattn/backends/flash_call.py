@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +20,17 @@ _SIZE_STEP = 8
 Struct = jax.ShapeDtypeStruct
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Absent:
+    """Reaches a handler as an empty array. XLA crashes on an empty residual of a `shard_map`."""
+
+    dtype: Any
+    size: int = 0
+
+
 class _Mask(NamedTuple):
-    """What follows q, k and v in both passes. An absent array has no elements."""
+    """What follows q, k and v in both passes."""
 
     q_spans: jax.Array
     kv_spans: jax.Array
@@ -52,7 +62,7 @@ def attend(problem: Problem, operands: Operands) -> jax.Array:
     sinks = operands.sinks
     if sinks is not None:
         sinks = jnp.broadcast_to(sinks, (q.shape[0], q.shape[2]))
-    inputs = _Inputs(q, k, v, _or_empty(sinks, jnp.float32, q), _dense(operands))
+    inputs = _Inputs(q, k, v, _or_absent(sinks, jnp.float32), _dense(operands))
     return _attend_padded(problem, inputs, _plan(operands))[..., : problem.value_size]
 
 
@@ -61,18 +71,18 @@ def _on_cpu() -> bool:
 
 
 def _dense(operands: Operands) -> tuple[jax.Array, ...]:
-    mask, bias, q = operands.mask, operands.bias, operands.q
+    mask, bias = operands.mask, operands.bias
     if mask is None and bias is None:
         return ()
-    return _or_empty(mask, jnp.bool_, q), _or_empty(bias, jnp.float32, q).astype(jnp.float32)
+    return _or_absent(mask, jnp.bool_), _or_absent(bias, jnp.float32)
 
 
 def _pad_size(x: jax.Array) -> jax.Array:
     return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % _SIZE_STEP)))
 
 
-def _or_empty(x: jax.Array | None, dtype: Any, like: jax.Array) -> jax.Array:
-    return _vary(jnp.zeros(0, dtype), like) if x is None else x
+def _or_absent(x: jax.Array | None, dtype: Any) -> Any:
+    return _Absent(dtype) if x is None else x.astype(dtype)
 
 
 def _vary(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -85,13 +95,20 @@ def _call(name: str, results: list[Struct], workspace: int, *arrays: Any, **attr
     """The handlers count every leading axis as batch, which is all that vmap needs."""
     scratch = Struct((-(-workspace // 4),), jnp.int32)
     target = jax.ffi.ffi_call(f"levattn_{name}", [*results, scratch], vmap_method="broadcast_all")
-    return [_vary(x, arrays[0]) for x in target(*arrays, **attributes)[:-1]]
+    return [_vary(x, arrays[0]) for x in target(*_fill(arrays), **attributes)[:-1]]
+
+
+def _fill(arrays: tuple[Any, ...]) -> list[jax.Array]:
+    """The empty arrays depend on all the others, or `scan` would hoist them into residuals."""
+    corners = [x[(0,) * x.ndim].astype(jnp.float32) for x in jax.tree.leaves(arrays)]
+    empty = jax.lax.slice_in_dim(jnp.stack(corners), 0, 0)
+    return [empty.astype(x.dtype) if isinstance(x, _Absent) else x for x in arrays]
 
 
 def _plan(operands: Operands) -> _Mask:
     (batch, q_len), kv_len = operands.q.shape[:2], operands.k.shape[1]
-    ids = [_or_empty(x, jnp.int32, operands.q) for x in (operands.q_ids, operands.kv_ids)]
-    seeds = _or_empty(operands.dropout_seeds, jnp.uint32, operands.q)
+    ids = [_or_absent(x, jnp.int32) for x in (operands.q_ids, operands.kv_ids)]
+    seeds = _or_absent(operands.dropout_seeds, jnp.uint32)
     results = [Struct(s, jnp.int32) for s in ((batch, q_len, 2), (batch, kv_len, 2), (batch,))]
     needs_table = ids[0].size and not _on_cpu()
     workspace = native.module().plan_workspace_bytes(batch, q_len, kv_len) if needs_table else 0
