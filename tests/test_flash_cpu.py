@@ -16,9 +16,12 @@ import pytest
 
 import levattn
 from cases import CASES, assert_matches, both_passes, case, coins, documents, normal, runs
-from levattn import native
+from levattn import environment, native
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not on the CPU")
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or environment.current().idle_gpu is not None,
+    reason="needs a machine with no accelerator",
+)
 
 flash = functools.partial(levattn.attention, backend="flash")
 
@@ -192,7 +195,7 @@ def test_memory_is_linear_in_length(dtype):
     assert 0 < scratch_bytes(20480) <= 10.1 * scratch_bytes(2048)
 
 
-def in_a_child(function, **environment):
+def in_a_child(function, **variables):
     """What a function of this file returns in a new process."""
     program = f"import json, {__name__} as m; print(json.dumps(m.{function.__name__}()))"
     child = subprocess.run(
@@ -200,7 +203,7 @@ def in_a_child(function, **environment):
         cwd=Path(__file__).parent,
         env=os.environ
         | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        | environment,
+        | variables,
         capture_output=True,
         text=True,
     )

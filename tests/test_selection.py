@@ -190,6 +190,25 @@ def test_an_idle_gpu_is_the_reason_given():
     assert str(idle) in reasons(decide(machine("cpu", idle_gpu=idle)), "cudnn")
 
 
+def test_on_a_cpu_flash_takes_every_call():
+    for name, case in CASES.items():
+        decision = select(problem_of(case.draw()[0]), machine("cpu"), request.AUTO)
+        assert decision.backend == "flash", name
+
+
+@pytest.mark.parametrize(
+    ("changes", "fragment"),
+    [
+        ({"build": NO_MODULE}, "is not installed. Fix: in levattn's source, run `pip install"),
+        ({"idle_gpu": Objection("the GPU is idle", "wake it")}, "the GPU is idle"),
+    ],
+)
+def test_on_a_cpu_flash_says_why_it_is_passed_over(changes, fragment):
+    decision = decide(machine("cpu", **changes))
+    assert decision.backend == "reference"
+    assert fragment in reasons(decision, "flash")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_on_hopper_backends_decline_only_what_they_may(name):
     problem = problem_of(CASES[name].draw()[0])
