@@ -37,7 +37,7 @@ def stock(w: Workload) -> Attend | None:
 
     def attend(floats: dict[str, jax.Array], ids: jax.Array | None) -> jax.Array:
         problem, _ = arguments.normalise(**floats, **_keywords(w, ids))
-        return trial._stock(problem, **floats, segment_ids=(ids, ids))
+        return trial.stock(problem, **floats, segment_ids=(ids, ids))
 
     return attend
 

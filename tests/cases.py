@@ -222,14 +222,17 @@ CASES = {
 }
 
 MAY_DECLINE = {
-    "reference": lambda problem: False,
-    "flash": lambda problem: (
-        problem.has_mask
-        or problem.has_bias
-        or problem.dtype == "float32"
-        or problem.head_size > 256
+    "reference": lambda problem, machine: False,
+    "flash": lambda problem, machine: (
+        machine.platform != "cpu"
+        and (
+            problem.has_mask
+            or problem.has_bias
+            or problem.dtype == "float32"
+            or problem.head_size > 256
+        )
     ),
-    "cudnn": lambda problem: (
+    "cudnn": lambda problem, machine: (
         problem.has_bias
         or problem.has_sinks
         or problem.soft_cap is not None

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from levattn import request
+from levattn.backends import flash_call
 from levattn.machines import MACHINES
 from levattn.problem import LLAMA_LAYER
 from levattn.selection import select
@@ -36,25 +37,39 @@ FEATURES = {
 }
 
 
-def row(label, problem, machine):
-    def choice(backend):
-        return select(problem, machine, request.parse(backend), from_levanter=True).backend
-
-    return [label, *("yes" if choice(name) else "no" for name in BACKENDS), f"`{choice('auto')}`"]
+def choice(backend, problem, machine):
+    return select(problem, machine, request.parse(backend), from_levanter=True).backend
 
 
-def table(first_column, rows):
-    header = [first_column, *(f"`{name}`" for name in BACKENDS), "`auto` takes"]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * 5, *rows])
+def verdicts(problem, machine):
+    cells = {f"`{name}`": "yes" if choice(name, problem, machine) else "no" for name in BACKENDS}
+    return cells | {"`auto` takes": f"`{choice('auto', problem, machine)}`"}
+
+
+def feature_row(label, changes):
+    problem = dataclasses.replace(LLAMA_LAYER, **changes)
+    on_cpu = f"`{choice('auto', problem, MACHINES['cpu'])}`"
+    return {"Call": label, **verdicts(problem, MACHINES["h100"]), "On a CPU": on_cpu}
+
+
+def machine_row(machine):
+    row = {"Device": machine.device, **verdicts(LLAMA_LAYER, machine)}
+    if row["`flash`"] == "yes":
+        row["`flash`"] = f"yes ({flash_call.kernel(machine)})"
+    unpacked = dataclasses.replace(LLAMA_LAYER, packed=False)
+    return row | {"Without segment ids": f"`{choice('auto', unpacked, machine)}`"}
+
+
+def table(rows):
+    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def updated(page):
-    by_feature = [
-        row(label, dataclasses.replace(LLAMA_LAYER, **changes), MACHINES["h100"])
-        for label, changes in FEATURES.items()
-    ]
-    by_machine = [row(machine.device, LLAMA_LAYER, machine) for machine in MACHINES.values()]
-    tables = {"features": table("Call", by_feature), "hardware": table("Device", by_machine)}
+    tables = {
+        "features": table([feature_row(*feature) for feature in FEATURES.items()]),
+        "hardware": table([machine_row(machine) for machine in MACHINES.values()]),
+    }
     for name, text in tables.items():
         pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
         page, count = re.subn(pattern, rf"\1\n{text}\n\2", page, flags=re.DOTALL)

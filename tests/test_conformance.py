@@ -60,7 +60,7 @@ def declines(backend, call):
     decision = select(problem, environment.current(), request.parse(backend))
     if decision.backend is not None:
         return False
-    assert MAY_DECLINE[backend](problem), str(decision)
+    assert MAY_DECLINE[backend](problem, environment.current()), str(decision)
     floats, arrays, static = split(call)
     with pytest.raises(levattn.BackendUnavailableError, match=rf"{backend}: .+\. Fix: "):
         jax.eval_shape(lambda x: levattn.attention(**x, **static, backend=backend), floats | arrays)

@@ -1,6 +1,7 @@
 """`levattn doctor`, on this install and on packages that fail in the ways seen in the wild."""
 
 import json
+import re
 
 import pytest
 
@@ -56,6 +57,7 @@ def test_a_library_that_aborts_leaves_the_rest_of_the_report(monkeypatch, tmp_pa
     assert "ended with SIGABRT (CUDA is too old)" in report
     assert "No module named 'absent'" in report
     assert "reference           usable" in report
+    assert re.search(r"flash +usable, with its (cpu|ampere|hopper) kernel", report)
 
 
 def test_a_jax_that_does_not_import_is_quoted(monkeypatch, tmp_path, capsys):

@@ -54,6 +54,12 @@ def test_a_70b_model_on_other_hardware(command, device, backend):
     assert decision_log.decisions() == []
 
 
+def test_the_kernel_is_named(command):
+    assert "flash runs its hopper kernel" in command("explain", "--device", "h100")[1]
+    (call,) = json.loads(command("explain", "--device", "a100", "--json")[1])["calls"]
+    assert (call["backend"], call["kernel"]) == ("flash", "ampere")
+
+
 def test_shapes_are_one_devices_share_of_a_microbatch(command):
     trainer = {"train_batch_size": 1024, "per_device_parallelism": 4}
     trainer["mesh"] = {"axes": {"model": 8}}

@@ -20,7 +20,8 @@ ATTEND_AND_REPORT = """
     from levattn import environment
 
     q = jax.ShapeDtypeStruct((1, 16, 1, 64), "float32")
-    print(jax.eval_shape(levattn.attention, q, q, q).shape, environment.current().build)
+    out = jax.eval_shape(lambda q: levattn.attention(q, q, q, backend="cudnn,auto"), q)
+    print(out.shape, environment.current().build)
     """
 
 

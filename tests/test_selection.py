@@ -6,6 +6,7 @@ import pytest
 
 from cases import CASES, MAY_DECLINE, problem_of
 from levattn import AttentionBackend, request
+from levattn.backends import flash_call
 from levattn.machines import MACHINES
 from levattn.native import Build, LoadFailure
 from levattn.nvidia import Driver
@@ -57,6 +58,92 @@ def test_float32_falls_to_the_reference_with_the_value_and_the_fix():
         "  flash: needs bfloat16 or float16, got float32. Fix: set trainer.mp to p=f32,c=bfloat16",
         "  cudnn: needs bfloat16 or float16, got float32. Fix: set trainer.mp to p=f32,c=bfloat16",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "architectures", "switch", "kernel"),
+    [
+        ("a100", "80,90a", "", "ampere"),
+        ("l4", "80,90a", "", "ampere"),
+        ("l4", "86", "auto", "ampere"),
+        ("h100", "80,90a", "", "hopper"),
+        ("h100", "80,90a", "auto", "hopper"),
+        ("h100", "80,90a", "hopper", "hopper"),
+        ("h100", "80,90a", "ampere", "ampere"),
+        ("h100", "90a", "", "hopper"),
+        ("h100", "80", "", "ampere"),
+        ("h100", "90", "", "ampere"),
+        ("b200", "80,90a", "", "ampere"),
+        ("rtx5090", "90a,120", "ampere", "ampere"),
+    ],
+)
+def test_the_gpu_the_build_and_the_switch_pick_the_kernel(name, architectures, switch, kernel):
+    build = built(architectures=tuple(architectures.split(",")))
+    here = machine(name, build=build, gpu_kernel=switch)
+    assert decide(here).backend == "flash"
+    assert flash_call.kernel(here) == kernel
+
+
+@pytest.mark.parametrize(
+    ("environment", "fragments"),
+    [
+        (machine(gpu_kernel="hoper"), ["'hoper'", "auto, ampere or hopper"]),
+        (machine("a100", gpu_kernel="hopper"), ["'hopper'", "sm_80", "unset LEVATTN_GPU_KERNEL"]),
+        (machine(gpu_kernel="hopper", build=built(architectures=("80",))), ["build for sm_90a"]),
+    ],
+)
+def test_a_kernel_that_cannot_run_is_not_swapped_for_another(environment, fragments):
+    decision = decide(environment)
+    assert decision.backend == "cudnn"
+    assert_mentions(reasons(decision, "flash"), *fragments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "on_blackwell"),
+    [
+        ({}, "cudnn"),
+        ({"causal": False}, "cudnn"),
+        ({"window": 1024}, "cudnn"),
+        ({"packed": True}, "flash"),
+        ({"shifted": True}, "flash"),
+        ({"causal": False, "bidirectional_window": 64}, "flash"),
+        ({"soft_cap": 50.0}, "flash"),
+        ({"head_size": 256}, "flash"),
+        ({"deterministic": True}, "flash"),
+    ],
+)
+def test_blackwell_prefers_cudnn_for_what_it_takes_natively(changes, on_blackwell):
+    names = ["a100", "l4", "h100", "b200", "rtx5090"]
+    taken = [decide(machine(name), **{"packed": False, **changes}).backend for name in names]
+    assert taken == ["flash"] * 3 + [on_blackwell] * 2
+
+
+def test_blackwell_says_why_cudnn_was_passed_over():
+    decision = decide(machine("b200", cudnn_version=None), packed=False)
+    assert decision.backend == "flash"
+    assert "cannot load the cuDNN library" in reasons(decision, "cudnn")
+
+
+def test_blackwell_keeps_the_order_of_a_list():
+    assert decide(machine("b200"), ["flash", "auto"], packed=False).backend == "flash"
+
+
+def test_a_cpu_takes_flash_for_all_but_float64():
+    assert decide(machine("cpu"), dtype="float32", has_bias=True, head_size=512).backend == "flash"
+    assert decide(machine("cpu"), dtype="float64").backend == "reference"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"build": NO_MODULE},
+        {"failed_probes": (("flash", "wrong"),)},
+        {"build": Build(cuda=False, ffi_version=(0, 5)), "ffi_version": (0, 4)},
+    ],
+)
+def test_a_machine_with_no_gpu_is_not_sent_for_nvcc(changes):
+    text = reasons(decide(machine("cpu", **changes)), "flash")
+    assert "--force-reinstall" in text and "nvcc" not in text
 
 
 @pytest.mark.parametrize("name", ["a100", "l4", "h100", "b200", "rtx5090"])
@@ -156,6 +243,25 @@ def test_a_hopper_build_on_another_gpu_lists_both_sides(name, capability):
 
 
 @pytest.mark.parametrize(
+    ("name", "architecture", "wanted"),
+    [("a100", "86", "80"), ("l4", "90a", "89"), ("h100", "100", "90a"), ("b200", "120", "100")],
+)
+def test_a_build_for_later_gpus_gets_the_list_to_build_with(name, architecture, wanted):
+    decision = decide(machine(name, build=built(architectures=(architecture,))))
+    assert decision.backend == "cudnn"
+    assert f"LEVATTN_CUDA_ARCHITECTURES={wanted} " in reasons(decision, "flash")
+
+
+def test_ptx_needs_a_driver_as_new_as_the_toolkit():
+    newer = built(toolkit="13.2")
+    text = reasons(decide(machine("b200", build=newer)), "flash")
+    assert_mentions(text, "only PTX", "CUDA 13.2", "(CUDA 13.0)", "ARCHITECTURES=100 ")
+    assert decide(machine("l4", build=newer)).backend == "flash"
+    listed = built(toolkit="13.2", architectures=("80", "100"))
+    assert decide(machine("b200", build=listed)).backend == "flash"
+
+
+@pytest.mark.parametrize(
     ("environment", "changes", "fragment"),
     [
         (machine(cudnn_version=None), {}, "cannot load the cuDNN library"),
@@ -187,7 +293,14 @@ def test_cudnn_is_deterministic_on_hopper_under_the_flag():
 
 def test_an_idle_gpu_is_the_reason_given():
     idle = Objection("JAX's CUDA plugin is not installed", "pip install it")
-    assert str(idle) in reasons(decide(machine("cpu", idle_gpu=idle)), "cudnn")
+    decision = decide(machine("cpu", idle_gpu=idle))
+    assert reasons(decision, "flash") == reasons(decision, "cudnn") == str(idle)
+
+
+def test_whoever_hides_the_gpu_gets_the_cpu_kernel():
+    hidden = Objection("JAX_PLATFORMS is 'cpu'", "unset JAX_PLATFORMS")
+    decision = decide(machine("cpu", hidden_gpu=hidden), ["cudnn", "flash"])
+    assert decision.backend == "flash" and reasons(decision, "cudnn") == str(hidden)
 
 
 def test_on_a_cpu_flash_takes_every_call():
@@ -210,11 +323,13 @@ def test_on_a_cpu_flash_says_why_it_is_passed_over(changes, fragment):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_hopper_backends_decline_only_what_they_may(name):
+def test_backends_decline_only_what_they_may(name):
     problem = problem_of(CASES[name].draw()[0])
-    for backend, may_decline in MAY_DECLINE.items():
-        decision = select(problem, H100, request.parse(backend))
-        assert decision.backend == backend or may_decline(problem), str(decision)
+    pairs = [(b, gpu) for b in MAY_DECLINE for gpu in ("a100", "l4", "h100", "b200", "rtx5090")]
+    for backend, device in [*pairs, ("flash", "cpu")]:
+        decision = select(problem, MACHINES[device], request.parse(backend))
+        excused = MAY_DECLINE[backend](problem, MACHINES[device])
+        assert decision.backend == backend or excused, str(decision)
     for environment in MACHINES.values():
         assert select(problem, environment, request.AUTO).backend is not None
 

@@ -16,6 +16,7 @@ from levattn.objection import Objection
 from levattn.request import AttentionBackend
 
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+_ON_THE_CPU = "JAX runs on the CPU, not on this machine's {}, because"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,9 @@ class Environment:
     compute_capability: tuple[int, int] | None = None
     driver: nvidia.Driver | None = None
     idle_gpu: Objection | None = None
-    """Why JAX runs on the CPU although the machine has an NVIDIA GPU."""
+    """Why JAX runs on the CPU although the machine has an NVIDIA GPU, unasked."""
+    hidden_gpu: Objection | None = None
+    """The setting with which the user keeps JAX off the machine's NVIDIA GPU."""
     cudnn_version: int | None = None
     """As cuDNN counts: 91900 is 9.19.0. None when JAX cannot load it."""
     build: Build | LoadFailure
@@ -37,6 +40,8 @@ class Environment:
     """The installed jaxlib's."""
     xla_deterministic: bool = False
     """XLA's flags ask for determinism."""
+    gpu_kernel: str = ""
+    """The value of LEVATTN_GPU_KERNEL, which overrides the choice among flash's GPU kernels."""
     failed_probes: tuple[tuple[AttentionBackend, str], ...] = ()
     """Backends that failed a trial run, each with its error. `dispatch` fills it in on demand."""
 
@@ -58,17 +63,21 @@ def current() -> Environment:
         platform = "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
     cuda = platform == "cuda"
     driver = nvidia.driver()
+    unused = driver if platform == "cpu" else None
+    hidden = _hidden_gpu(unused) if unused else None
     return Environment(
         platform=platform,
         device_kind=device.device_kind,
         compute_capability=_compute_capability(device.compute_capability) if cuda else None,
         driver=driver,
-        idle_gpu=_idle_gpu(driver) if driver and platform == "cpu" else None,
+        idle_gpu=_idle_gpu(unused) if unused and not hidden else None,
+        hidden_gpu=hidden,
         cudnn_version=_cudnn_version() if cuda else None,
         build=native.load(),
         jaxlib=jaxlib.__version__,
         ffi_version=_ffi_version(),
         xla_deterministic=xla_flags_ask_for_determinism(),
+        gpu_kernel=os.environ.get("LEVATTN_GPU_KERNEL", "").strip().lower(),
     )
 
 
@@ -87,19 +96,24 @@ def cuda_plugin() -> str | None:
     return next((name for name in names if importlib.util.find_spec(name)), None)
 
 
-def _idle_gpu(driver: nvidia.Driver) -> Objection:
-    situation = f"JAX runs on the CPU, not on this machine's {driver.gpus[0]}, because"
-    extra = "cuda12" if driver.cuda and driver.cuda[0] < 13 else "cuda13"
-    install = f'pip install "jax[{extra}]=={jax.__version__}"'
+def _hidden_gpu(driver: nvidia.Driver) -> Objection | None:
+    situation = _ON_THE_CPU.format(driver.gpus[0])
     platforms = jax.config.jax_platforms
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if platforms and platforms.split(",")[0] == "cpu":
         return Objection(f"{situation} JAX_PLATFORMS is {platforms!r}", "unset JAX_PLATFORMS")
-    if cuda_plugin() is None:
-        return Objection(f"{situation} JAX's CUDA plugin is not installed", install)
     if visible in ("", "-1"):
         reason = f"{situation} CUDA_VISIBLE_DEVICES is {visible!r}"
         return Objection(reason, "unset CUDA_VISIBLE_DEVICES")
+    return None
+
+
+def _idle_gpu(driver: nvidia.Driver) -> Objection:
+    situation = _ON_THE_CPU.format(driver.gpus[0])
+    extra = "cuda12" if driver.cuda and driver.cuda[0] < 13 else "cuda13"
+    install = f'pip install "jax[{extra}]=={jax.__version__}"'
+    if cuda_plugin() is None:
+        return Objection(f"{situation} JAX's CUDA plugin is not installed", install)
     return Objection(
         f"{situation} JAX's CUDA plugin did not start with {driver}",
         f"{install}, and read the error that JAX logged at start-up",

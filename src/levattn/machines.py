@@ -4,16 +4,17 @@ from levattn.environment import Environment
 from levattn.native import Build
 from levattn.nvidia import Driver
 
+DEFAULT_BUILD = Build(cuda=True, architectures=("80", "90a"), toolkit="13.0")
+
 
 def gpu(kind: str, capability: tuple[int, int]) -> Environment:
-    architectures = tuple(dict.fromkeys(["{}{}".format(*capability), "90a"]))
     return Environment(
         platform="cuda",
         device_kind=kind,
         compute_capability=capability,
         driver=Driver(version="580.65.06", cuda=(13, 0), gpus=(kind,)),
         cudnn_version=91900,
-        build=Build(cuda=True, architectures=architectures, toolkit="13.0"),
+        build=DEFAULT_BUILD,
     )
 
 

@@ -24,7 +24,7 @@ class Build:
 
     cuda: bool
     architectures: tuple[str, ...] = ()
-    """Such as ("90a",)."""
+    """Such as ("80", "90a")."""
     toolkit: str = ""
     """The CUDA toolkit's version, such as "13.0"."""
     ffi_version: tuple[int, int] = (0, 0)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from levattn.backends import BACKENDS, install
+from levattn.backends import BACKENDS, cudnn_call, install
 from levattn.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import Problem
 from levattn.request import AttentionBackend, Request
+
+_BLACKWELL = (10, 0)
 
 
 class BackendUnavailableError(ValueError):
@@ -48,7 +50,7 @@ def select(
     own, such as an argument that `Problem` cannot express; they count against all our backends.
     """
     passed_over: list[tuple[AttentionBackend, Objection]] = []
-    for backend in _candidates(request, environment, from_levanter):
+    for backend in _candidates(request, _ranking(problem, environment, from_levanter)):
         if backend is AttentionBackend.LEVANTER:
             found = [] if from_levanter else [_NOT_FROM_LEVANTER]
         else:
@@ -69,23 +71,32 @@ _NOT_FROM_LEVANTER = Objection(
 )
 
 
-def _candidates(
-    request: Request, environment: Environment, from_levanter: bool
-) -> list[AttentionBackend]:
+def _candidates(request: Request, ranking: list[AttentionBackend]) -> list[AttentionBackend]:
     candidates = []
     for backend in request.backends:
         if backend is AttentionBackend.AUTO:
-            candidates += _ranking(environment, from_levanter)
+            candidates += ranking
         else:
             candidates.append(backend)
     return list(dict.fromkeys(candidates))
 
 
-def _ranking(environment: Environment, from_levanter: bool) -> list[AttentionBackend]:
+def _ranking(
+    problem: Problem, environment: Environment, from_levanter: bool
+) -> list[AttentionBackend]:
     """What `auto` stands for, best first."""
-    ours = [AttentionBackend.FLASH, AttentionBackend.CUDNN, AttentionBackend.REFERENCE]
+    fused = [AttentionBackend.FLASH, AttentionBackend.CUDNN]
+    if _cudnn_leads(problem, environment):
+        fused.reverse()
+    ours = [*fused, AttentionBackend.REFERENCE]
     if not from_levanter:
         return ours
     if environment.platform == "tpu":
         return [AttentionBackend.LEVANTER]  # it has a fused TPU kernel and we have none
     return [*ours, AttentionBackend.LEVANTER]  # reached only through the caller's objections
+
+
+def _cudnn_leads(problem: Problem, environment: Environment) -> bool:
+    """cuDNN has kernels for Blackwell and we have none, but it skips no work in a dense mask."""
+    capability = environment.compute_capability or (0, 0)
+    return capability >= _BLACKWELL and not cudnn_call.Plan.of(problem).dense

@@ -11,8 +11,8 @@ USE_AUTO = "use attention_backend: auto or reference"
 
 
 def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
-    if environment.idle_gpu is not None:
-        yield environment.idle_gpu
+    if unused := environment.idle_gpu or environment.hidden_gpu:
+        yield unused
     elif environment.platform != "cuda":
         yield Objection(
             f"needs an NVIDIA GPU, got platform {environment.platform}",

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterator
 
+from levattn.backends.checks import USE_AUTO
 from levattn.environment import Environment
 from levattn.native import Build
 from levattn.objection import Objection
 from levattn.request import AttentionBackend
 
-REBUILD = (
-    "in levattn's source, with nvcc on PATH, run "
-    "`LEVATTN_CUDA=ON pip install --force-reinstall --no-deps .`"
-)
+_REINSTALL = "pip install --force-reinstall --no-deps ."
+REBUILD = f"in levattn's source, with nvcc on PATH, run `LEVATTN_CUDA=ON {_REINSTALL}`"
 UPGRADE_CUDNN = (
     'pip install --upgrade "jax[cuda13]" nvidia-cudnn-cu13 nvidia-cuda-nvrtc, '
     "and take any other cuDNN off LD_LIBRARY_PATH"
@@ -19,6 +18,12 @@ UPGRADE_CUDNN = (
 
 _UNREGISTERED = ("No registered implementation", "No FFI handler registered")
 """How XLA has worded it, in different releases."""
+
+
+def rebuild(environment: Environment) -> str:
+    """The fix for a bad build. A machine with no NVIDIA GPU needs no nvcc."""
+    has_gpu = environment.platform == "cuda" or environment.driver is not None
+    return REBUILD if has_gpu else f"in levattn's source, run `{_REINSTALL}`"
 
 
 def objections(backend: AttentionBackend, environment: Environment) -> list[Objection]:
@@ -34,7 +39,7 @@ def _failed_probe(backend: AttentionBackend, environment: Environment) -> Iterat
     error = dict(environment.failed_probes).get(backend)
     if error is None:
         return
-    fix = REBUILD if backend is AttentionBackend.FLASH else UPGRADE_CUDNN
+    fix = rebuild(environment) if backend is AttentionBackend.FLASH else UPGRADE_CUDNN
     if any(words in error for words in _UNREGISTERED):
         platform = environment.platform
         yield Objection(f"its custom call is not registered for {platform} ({error})", fix)
@@ -50,7 +55,7 @@ def _ffi_version(build: Build, environment: Environment) -> Iterator[Objection]:
         yield Objection(
             f"the compiled module needs FFI version {built} (jaxlib {build.jaxlib}), "
             f"but jaxlib {environment.jaxlib} has {installed}",
-            f'pip install "jax>={build.jaxlib}", or {REBUILD}',
+            f'pip install "jax>={build.jaxlib}", or {rebuild(environment)}',
         )
 
 
@@ -62,19 +67,40 @@ def _gpu_code(build: Build, environment: Environment) -> Iterator[Objection]:
         f"run on {environment.device} with {driver or 'an unknown driver'}"
     )
     if capability and not any(_runs_on(name, capability) for name in build.architectures):
-        yield Objection(
-            f"the compiled module has no code for this GPU: {facts}",
-            f"if flash supports this GPU, {REBUILD}",
-        )
-    # Any driver of a major CUDA version runs the compiled code of all that version's toolkits.
-    if driver and driver.cuda and driver.cuda[0] < int(build.toolkit.split(".")[0]):
+        fix = _rebuild_for(capability) if capability >= (8, 0) else USE_AUTO
+        yield Objection(f"the compiled module was not built for this GPU: {facts}", fix)
+    if driver is None or driver.cuda is None:
+        return
+    # A driver runs the machine code of every toolkit of its major version, but no newer PTX.
+    toolkit = tuple(map(int, build.toolkit.split(".")[:2]))
+    if driver.cuda[0] < toolkit[0]:
         yield Objection(
             f"the compiled module needs a newer driver: {facts}",
             f"upgrade the driver, or with a CUDA {driver.cuda[0]} toolkit: {REBUILD}",
         )
+    elif driver.cuda < toolkit and capability and _needs_ptx(build, capability):
+        yield Objection(
+            f"the compiled module has only PTX for this GPU, which needs a newer driver: {facts}",
+            f"upgrade the driver, or {_rebuild_for(capability)}",
+        )
+
+
+def _rebuild_for(capability: tuple[int, int]) -> str:
+    name = "90a" if capability == (9, 0) else "{}{}".format(*capability)
+    return f"set LEVATTN_CUDA_ARCHITECTURES={name} and, {REBUILD}"
+
+
+def _needs_ptx(build: Build, capability: tuple[int, int]) -> bool:
+    """Machine code runs only within its own generation."""
+    majors = {_target(name)[0] for name in build.architectures if _runs_on(name, capability)}
+    return bool(majors) and capability[0] not in majors
+
+
+def _target(architecture: str) -> tuple[int, int]:
+    return divmod(int(re.split(r"\D", architecture)[0]), 10)
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
     """Code for "90a" runs on that GPU alone; that for "80", on later ones too."""
-    target = divmod(int(re.split(r"\D", architecture)[0]), 10)
+    target = _target(architecture)
     return target == capability if architecture.endswith("a") else target <= capability

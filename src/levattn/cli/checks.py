@@ -31,10 +31,10 @@ def _machine() -> Iterator[Finding]:
 
     here = environment.current()
     devices = f"{jax.local_device_count()} x {here.device}"
-    if here.idle_gpu is None:
-        yield Finding("devices", devices)
+    if unused := here.idle_gpu or here.hidden_gpu:
+        yield Finding("devices", devices, "idle_gpu", [str(unused)])
     else:
-        yield Finding("devices", devices, "idle_gpu", [str(here.idle_gpu)])
+        yield Finding("devices", devices)
 
     if here.driver is None:
         yield Finding("driver", "nvidia-smi finds no GPU", "absent")
@@ -48,10 +48,10 @@ def _machine() -> Iterator[Finding]:
         yield Finding("cudnn_library", environment.cudnn_release(here.cudnn_version))
 
     if isinstance(here.build, LoadFailure):
-        from levattn.backends.install import REBUILD
+        from levattn.backends.install import rebuild
 
         state = "absent" if here.build.absent else "unloadable"
-        problem = Objection(here.build.error, REBUILD)
+        problem = Objection(here.build.error, rebuild(here))
         yield Finding("build", f"the compiled module is {state}", state, [str(problem)])
     else:
         yield Finding("build", f"levattn {_version('levattn')}, {here.build}")
@@ -67,9 +67,22 @@ def _verdict(backend: str) -> Finding:
     decision = dispatch.probed(
         functools.partial(select, LLAMA_LAYER, request=request.parse(backend))
     )
+    if decision.backend == "flash":
+        return Finding(backend, f"usable, with its {_flash_kernel()}")
     if decision.backend is not None:
         return Finding(backend, "usable")
     return Finding(backend, "not usable", "unusable", [str(o) for _, o in decision.passed_over])
+
+
+def _flash_kernel() -> str:
+    from levattn import environment, native
+    from levattn.backends import flash_call
+
+    family = flash_call.kernel(environment.current())
+    if family != "cpu":
+        return f"{family} kernel"
+    build = os.environ.get("LEVATTN_CPU_KERNEL") or native.module().cpu_instruction_sets()[0]
+    return f"cpu kernel ({build})"
 
 
 def _levanter() -> Iterator[Finding]:

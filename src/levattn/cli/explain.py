@@ -4,6 +4,7 @@ import argparse
 import json
 from typing import Any
 
+from levattn.backends import flash_call
 from levattn.cli import UsageError, model_calls
 from levattn.machines import MACHINES
 from levattn.selection import Decision
@@ -31,7 +32,13 @@ def run(options: argparse.Namespace) -> int:
             print("The model makes no attention call that is routed.")
         for decision in traced.decisions:
             print(f"\n{decision}")
+            if kernel := _flash_kernel(decision):
+                print(f"  flash runs its {kernel} kernel")
     return 1 if any(decision.backend is None for decision in traced.decisions) else 0
+
+
+def _flash_kernel(decision: Decision) -> str | None:
+    return flash_call.kernel(decision.environment) if decision.backend == "flash" else None
 
 
 def _as_json(decision: Decision) -> dict[str, Any]:
@@ -39,6 +46,7 @@ def _as_json(decision: Decision) -> dict[str, Any]:
         "call": str(decision.problem),
         "device": decision.environment.device,
         "backend": decision.backend,
+        "kernel": _flash_kernel(decision),
         "passed_over": [
             {"backend": backend, "reason": objection.reason, "fix": objection.fix}
             for backend, objection in decision.passed_over

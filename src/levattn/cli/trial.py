@@ -75,7 +75,7 @@ class Measurement:
 
 
 def measure(name: str, inputs: Inputs) -> Measurement:
-    attend = _stock if name == "levanter" else functools.partial(_ours, AttentionBackend(name))
+    attend = stock if name == "levanter" else functools.partial(_ours, AttentionBackend(name))
 
     @jax.jit
     def both_passes(floats: Any, arrays: Any, d_out: jax.Array) -> dict[str, jax.Array]:
@@ -139,7 +139,7 @@ def _ours(backend: AttentionBackend, problem: Problem, **call: Any) -> jax.Array
     return dispatch.run(backend, problem, arguments.normalise(**call)[1])
 
 
-def _stock(problem: Problem, **call: Any) -> jax.Array:
+def stock(problem: Problem, **call: Any) -> jax.Array:
     """Levanter's default dispatch, with the axes that its Llama uses."""
     import haliax as hax
     from levanter.layers.attention import AttentionMask, dot_product_attention
