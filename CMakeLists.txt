@@ -1,5 +1,6 @@
 # Builds levattn._native. Each switch is a define (-DNAME=...) or an environment variable:
 #   LEVATTN_CUDA=AUTO|ON|OFF   build the GPU kernels if nvcc is found, or fail without it, or never
+#   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for; 90a adds the Hopper kernels
 cmake_minimum_required(VERSION 3.26)
 project(levattn LANGUAGES CXX)
 

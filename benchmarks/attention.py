@@ -17,10 +17,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from contenders import CONTENDERS, Attend
-from workloads import WORKLOADS, Workload
 
 import levattn
+from contenders import CONTENDERS, Attend
+from workloads import WORKLOADS, Workload
 
 ROUNDS = 6
 SECONDS_A_ROUND = 0.06

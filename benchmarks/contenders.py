@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from workloads import Workload
 
 import levattn
 from levattn import arguments
 from levattn.cli import trial
+from workloads import Workload
 
 Attend = Callable[[dict[str, jax.Array], jax.Array | None], jax.Array]
 

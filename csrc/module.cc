@@ -8,8 +8,7 @@
 #include "xla/ffi/api/c_api.h"
 
 #ifdef LEVATTN_CUDA_TOOLKIT
-#include "cuda/handlers.h"
-#include "cuda/launch.h"
+#include "cuda/bindings.h"
 #endif
 
 namespace py = pybind11;
@@ -47,26 +46,11 @@ py::dict handlers(const std::string& platform) {
   }
 #ifdef LEVATTN_CUDA_TOOLKIT
   if (platform == "CUDA") {
-    named["levattn_plan"] = capsule(levattn_cuda_plan);
-    named["levattn_forward"] = capsule(levattn_cuda_forward);
-    named["levattn_backward"] = capsule(levattn_cuda_backward);
+    cuda::name_handlers([&](const char* name, auto handler) { named[name] = capsule(handler); });
   }
 #endif
   return named;
 }
-
-#ifdef LEVATTN_CUDA_TOOLKIT
-// XLA allocates the workspaces, so their sizes are needed at trace time.
-void define_cuda_sizes(py::module_& module) {
-  module.def("plan_workspace_bytes", cuda::plan_workspace_bytes);
-  module.def("forward_workspace_bytes", [] { return cuda::hopper::kForwardWorkspaceBytes; });
-  module.def("backward_workspace_bytes", [](int batch, int q_len, int kv_len, int heads,
-                                            int kv_heads, int head_size, int value_size) {
-    return cuda::hopper::backward_workspace_bytes(
-        {batch, q_len, kv_len, heads, kv_heads, head_size, value_size});
-  });
-}
-#endif
 
 }  // namespace
 }  // namespace levattn
@@ -77,6 +61,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("padded_length", levattn::padded_length);
   levattn::cpu::define_functions(module);
 #ifdef LEVATTN_CUDA_TOOLKIT
-  levattn::define_cuda_sizes(module);
+  levattn::cuda::define_functions(module);
 #endif
 }

@@ -14,6 +14,7 @@
 namespace levattn::cuda {
 
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+inline constexpr int kWarpRows = 16;
 inline constexpr float kLog2E = 1.4426950408889634f;
 
 LEVATTN_INLINE int lane_index() { return threadIdx.x % 32; }

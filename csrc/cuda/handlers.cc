@@ -14,13 +14,39 @@ void check_supported(const Call& call) {
     throw std::invalid_argument("on a GPU, q must be bfloat16 or float16, got float32");
   }
   for (const int size : {call.shape.head_size, call.shape.value_size}) {
-    // The copy engine wants rows that are a multiple of 16 bytes apart.
-    if (size % 8 || size > hopper::kMaxHeadSize) {
+    // Rows are copied 16 bytes at a time.
+    if (size % 8 || size > kMaxHeadSize) {
       throw std::invalid_argument("a head size must be a multiple of 8 up to 256, got " +
                                   std::to_string(size));
     }
   }
 }
+
+// The two families of kernels, each with its own workspaces.
+struct Ampere {
+  static void forward(const Call& call, const ForwardArrays& arrays, In, cudaStream_t stream) {
+    ampere::forward(call, arrays, stream);
+  }
+  static void backward(const Call& call, const BackwardArrays& arrays, bool deterministic,
+                       In workspace, cudaStream_t stream) {
+    const size_t bytes = ampere::backward_workspace_bytes(call.shape, deterministic);
+    ampere::backward(call, arrays, deterministic, workspace_data(workspace, bytes), stream);
+  }
+};
+
+#ifdef LEVATTN_HOPPER
+struct Hopper {
+  static void forward(const Call& call, const ForwardArrays& arrays, In workspace,
+                      cudaStream_t stream) {
+    hopper::forward(call, arrays, workspace_data(workspace, hopper::kForwardWorkspaceBytes), stream);
+  }
+  static void backward(const Call& call, const BackwardArrays& arrays, bool deterministic,
+                       In workspace, cudaStream_t stream) {
+    const size_t bytes = hopper::backward_workspace_bytes(call.shape);
+    hopper::backward(call, arrays, deterministic, workspace_data(workspace, bytes), stream);
+  }
+};
+#endif
 
 ffi::Error run_plan(cudaStream_t stream, In band, In q_ids, In kv_ids, Out q_spans, Out kv_spans,
                     Out scattered, Out workspace) {
@@ -41,6 +67,7 @@ ffi::Error run_plan(cudaStream_t stream, In band, In q_ids, In kv_ids, Out q_spa
   });
 }
 
+template <class Family>
 ffi::Error run_forward(cudaStream_t stream, CallAttributes attributes, In q, In k, In v, In q_spans,
                        In kv_spans, In scattered, In q_ids, In kv_ids, In seeds, In sinks, Out out,
                        Out lse, Out workspace) {
@@ -48,11 +75,11 @@ ffi::Error run_forward(cudaStream_t stream, CallAttributes attributes, In q, In 
     const Call call =
         read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
     check_supported(call);
-    hopper::forward(call, read_forward_arrays(call, sinks, *out, *lse),
-                    workspace_data(*workspace, hopper::kForwardWorkspaceBytes), stream);
+    Family::forward(call, read_forward_arrays(call, sinks, *out, *lse), *workspace, stream);
   });
 }
 
+template <class Family>
 ffi::Error run_backward(cudaStream_t stream, CallAttributes attributes, In q, In k, In v,
                         In q_spans, In kv_spans, In scattered, In q_ids, In kv_ids, In seeds,
                         bool deterministic, In out, In d_out, In lse, Out dq, Out dk, Out dv,
@@ -61,10 +88,8 @@ ffi::Error run_backward(cudaStream_t stream, CallAttributes attributes, In q, In
     const Call call =
         read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
     check_supported(call);
-    hopper::backward(call, read_backward_arrays(call, {out, d_out, lse, *dq, *dk, *dv, *stats}),
-                     deterministic,
-                     workspace_data(*workspace, hopper::backward_workspace_bytes(call.shape)),
-                     stream);
+    Family::backward(call, read_backward_arrays(call, {out, d_out, lse, *dq, *dk, *dv, *stats}),
+ deterministic, *workspace, stream);
   });
 }
 
@@ -84,6 +109,27 @@ auto bind_call() {
       .Arg<In>();  // dropout_seeds
 }
 
+auto bind_forward() {
+  return bind_call()
+      .Arg<In>()   // sinks
+      .Ret<In>()   // out
+      .Ret<In>()   // lse
+      .Ret<In>();  // workspace
+}
+
+auto bind_backward() {
+  return bind_call()
+      .Attr<bool>("deterministic")
+      .Arg<In>()   // out
+      .Arg<In>()   // d_out
+      .Arg<In>()   // lse
+      .Ret<In>()   // dq
+      .Ret<In>()   // dk
+      .Ret<In>()   // dv
+      .Ret<In>()   // stats
+      .Ret<In>();  // workspace
+}
+
 }  // namespace
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_plan, run_plan,
@@ -97,25 +143,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_plan, run_plan,
                                   .Ret<In>(),  // workspace
                               {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_forward, run_forward,
-                              bind_call()
-                                  .Arg<In>()   // sinks
-                                  .Ret<In>()   // out
-                                  .Ret<In>()   // lse
-                                  .Ret<In>(),  // workspace
-                              {ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_backward, run_backward,
-                              bind_call()
-                                  .Attr<bool>("deterministic")
-                                  .Arg<In>()   // out
-                                  .Arg<In>()   // d_out
-                                  .Arg<In>()   // lse
-                                  .Ret<In>()   // dq
-                                  .Ret<In>()   // dk
-                                  .Ret<In>()   // dv
-                                  .Ret<In>()   // stats
-                                  .Ret<In>(),  // workspace
-                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_forward, run_forward<Ampere>, bind_forward(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_backward, run_backward<Ampere>, bind_backward(), {ffi::Traits::kCmdBufferCompatible});
+#ifdef LEVATTN_HOPPER
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_forward, run_forward<Hopper>, bind_forward(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_backward, run_backward<Hopper>, bind_backward(), {ffi::Traits::kCmdBufferCompatible});
+#endif
 
 }  // namespace levattn::cuda

@@ -3,4 +3,5 @@
 
 #include "xla/ffi/api/c_api.h"
 
-extern "C" XLA_FFI_Handler levattn_cuda_plan, levattn_cuda_forward, levattn_cuda_backward;
+extern "C" XLA_FFI_Handler levattn_cuda_plan, levattn_ampere_forward, levattn_ampere_backward,
+    levattn_hopper_forward, levattn_hopper_backward;

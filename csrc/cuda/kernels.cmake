@@ -1,24 +1,55 @@
 # Adds the GPU kernels to _native.
 enable_language(CUDA)
 
+if(NOT DEFINED LEVATTN_CUDA_ARCHITECTURES)
+  set(LEVATTN_CUDA_ARCHITECTURES "$ENV{LEVATTN_CUDA_ARCHITECTURES}")
+endif()
+string(REGEX MATCHALL "[^,; ]+" architectures "${LEVATTN_CUDA_ARCHITECTURES}")
+if(NOT architectures)
+  set(architectures 80 90a)
+endif()
+list(REMOVE_DUPLICATES architectures)
+list(SORT architectures COMPARE NATURAL)
+foreach(name IN LISTS architectures)
+  if(NOT name MATCHES "^([89][0-9]|1[0-9][0-9]|90a)$")
+    message(FATAL_ERROR "LEVATTN_CUDA_ARCHITECTURES holds '${name}'. "
+                        "Fix: list compute capabilities from 80 on, such as 80,90a,120.")
+  endif()
+endforeach()
+
+# The Ampere kernels are compiled once, to PTX for the oldest GPU. That is assembled for each GPU in
+# the list, and shipped as well, for the driver to assemble on any later one.
+list(TRANSFORM architectures REPLACE "a$" "" OUTPUT_VARIABLE numbers)
+list(REMOVE_DUPLICATES numbers)
+list(GET numbers 0 oldest)
+list(TRANSFORM numbers PREPEND "sm_")
+list(JOIN numbers "," machine_code)
+
 set(here "${CMAKE_CURRENT_LIST_DIR}")
-target_sources(
-  _native
-  PRIVATE "${here}/handlers.cc"
-          "${here}/plan.cu"
-          "${here}/hopper/backward.cc"
-          "${here}/hopper/forward/launch.cu"
-          "${here}/hopper/fused/launch.cu"
-          "${here}/hopper/split/launch.cu"
-          "${here}/hopper/tensor_map.cu")
+set(ampere "${here}/ampere/key_gradients.cu" "${here}/ampere/forward.cu"
+           "${here}/ampere/query_gradients.cu" "${here}/ampere/backward.cu" "${here}/plan.cu")
+set_source_files_properties(
+  ${ampere} PROPERTIES COMPILE_OPTIONS "-arch=compute_${oldest};-code=${machine_code},compute_${oldest}")
+target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})
+
+if("90a" IN_LIST architectures)
+  set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/fused/launch.cu"
+             "${here}/hopper/split/launch.cu" "${here}/hopper/tensor_map.cu")
+  set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS
+                                                   "-gencode=arch=compute_90a,code=sm_90a")
+  target_sources(_native PRIVATE "${here}/hopper/backward.cc" ${hopper})
+  target_compile_definitions(_native PRIVATE LEVATTN_HOPPER)
+endif()
+
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(
-  _native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>"
-                  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+  _native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" toolkit "${CMAKE_CUDA_COMPILER_VERSION}")
+list(JOIN architectures "," recorded)
 target_compile_definitions(_native PRIVATE LEVATTN_CUDA_TOOLKIT="${toolkit}"
-                                           LEVATTN_CUDA_ARCHITECTURES="90a")
-# With a static runtime the module imports on a machine that has no CUDA at all.
-set_target_properties(_native PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-# The -gencode option above names the architectures.
-set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
+                                           LEVATTN_CUDA_ARCHITECTURES="${recorded}")
+message(STATUS "levattn: building GPU kernels for ${recorded} with CUDA ${toolkit}")
+# The options above name the architectures. With a static runtime the module imports on a machine
+# that has no CUDA at all.
+set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20
+                                         CUDA_RUNTIME_LIBRARY Static)

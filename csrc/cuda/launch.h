@@ -10,6 +10,8 @@
 
 namespace levattn::cuda {
 
+inline constexpr int kMaxHeadSize = 256;
+
 struct PlanArrays {
   int batch, q_len, kv_len;
   const int* band;  // [batch, 2]: query i may see key j when band[0] <= j - i <= band[1]
@@ -23,7 +25,6 @@ void plan(const PlanArrays& arrays, void* workspace, cudaStream_t stream);
 
 namespace hopper {
 
-inline constexpr int kMaxHeadSize = 256;
 inline constexpr size_t kForwardWorkspaceBytes = sizeof(int);
 
 void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream);
@@ -33,4 +34,15 @@ void backward(const Call& call, const BackwardArrays& arrays, bool deterministic
               cudaStream_t stream);
 
 }  // namespace hopper
+
+// For every GPU from sm_80 on.
+namespace ampere {
+
+void forward(const Call& call, const ForwardArrays& arrays, cudaStream_t stream);
+
+size_t backward_workspace_bytes(const Shape& shape, bool deterministic);
+void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
+              cudaStream_t stream);
+
+}  // namespace ampere
 }  // namespace levattn::cuda

@@ -72,6 +72,12 @@ struct RowMask {
     return {{span(first), span(first + 8)}, scattered[batch] != 0};
   }
 
+  // Whether any row of the warp may see some of these columns.
+  LEVATTN_INLINE bool reaches(int first, int width) const {
+    const auto meets = [&](Span s) { return s.begin < first + width && s.end > first; };
+    return __any_sync(kAllLanes, meets(span[0]) || meets(span[1]));
+  }
+
   // Sets the hidden scores of the tile that starts at column `first` to -infinity. Interior tiles
   // cost one vote. `locate_ids()` gives the RowIds; it is called only for scattered ids, so that
   // they hold no registers otherwise.

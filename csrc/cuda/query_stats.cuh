@@ -9,6 +9,12 @@ namespace levattn::cuda {
 
 inline constexpr int kStatsThreads = 256;
 
+// Where a query's values lie in a head's row of stats. Each 16 are reordered so that the four
+// which one thread needs as columns of a fragment are adjacent.
+LEVATTN_INLINE int stats_place(int query) {
+  return (query & ~14) | (query & 6) << 1 | (query & 8) >> 2;
+}
+
 // A block takes 32 positions of up to 4 heads: it reads runs of whole heads, and writes whole
 // sectors of each head's row of results.
 class QueryStats {
@@ -49,7 +55,7 @@ class QueryStats {
     }
     if (lane >= kHeads || first_head + lane >= shape_.heads) return;
     const int64_t row = batch * shape_.heads + first_head + lane;
-    float* stats = arrays_.stats + stats_offset(shape_, batch, first_head + lane) + position;
+    float* stats = arrays_.stats + stats_offset(shape_, batch, first_head + lane) + stats_place(position);
     stats[0] = real ? arrays_.lse[row * shape_.q_len + position] : INFINITY;
     stats[padded_length(shape_.q_len)] = delta;
   }
@@ -76,5 +82,17 @@ class QueryStats {
   Shape shape_;
   BackwardArrays arrays_;
 };
+
+template <class T>
+static __global__ void __launch_bounds__(kStatsThreads)
+    query_stats(const __grid_constant__ QueryStats stats) {
+  stats.fill<T>(blockIdx.x);
+}
+
+template <class T>
+static void launch_query_stats(const Shape& shape, const BackwardArrays& arrays, cudaStream_t stream) {
+  const QueryStats stats(shape, arrays);
+  query_stats<T><<<stats.blocks(), kStatsThreads, 0, stream>>>(stats);
+}
 
 }  // namespace levattn::cuda

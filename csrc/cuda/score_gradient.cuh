@@ -4,33 +4,55 @@
 #include "cuda/dropout.cuh"
 #include "cuda/mask.cuh"
 #include "cuda/softmax.cuh"
+#include "cuda/query_stats.cuh"
 
 namespace levattn::cuda {
 
-// A query's log-sum-exp and delta, for a tile whose columns are queries.
+// The queries' log-sum-exp and delta, for a tile whose columns are queries. They are in the order
+// of `stats_place`.
 template <int kQueries>
 struct alignas(16) ColumnStats {
-  float lse_of[kQueries], delta_of[kQueries];
+  static_assert(kQueries % 16 == 0);
+  float4 lse_of[kQueries / 16][4], delta_of[kQueries / 16][4];
 
-  struct View {
-    const float* first;
-
-    LEVATTN_INLINE float lse(int, int c) const { return read(first, c); }
-    LEVATTN_INLINE float delta(int, int c) const { return read(first + kQueries, c); }
-
-    // Columns come in adjacent pairs, so one load serves two.
-    static LEVATTN_INLINE float read(const float* values, int c) {
-      const float2 pair = *reinterpret_cast<const float2*>(values + c / 2 * 8);
-      return c % 2 ? pair.y : pair.x;
+  // One thread's part. A load can take a hundred cycles while the tensor cores use shared memory,
+  // so as many are made ahead as there are registers for.
+  template <int kLseAhead, int kDeltaAhead>
+  class View {
+   public:
+    LEVATTN_INLINE View(const ColumnStats& all, int column) : all_(all), lane_(column / 2) {
+      LEVATTN_UNROLLED(i, kLseAhead) lse_[i] = all.lse_of[i][lane_];
+      LEVATTN_UNROLLED(i, kDeltaAhead) delta_[i] = all.delta_of[i][lane_];
     }
+    LEVATTN_INLINE float lse(int, int c) const {
+      return part(c / 4 < kLseAhead ? lse_[c / 4] : all_.lse_of[c / 4][lane_], c % 4);
+    }
+    LEVATTN_INLINE float delta(int, int c) const {
+      return part(c / 4 < kDeltaAhead ? delta_[c / 4] : all_.delta_of[c / 4][lane_], c % 4);
+    }
+
+   private:
+    static LEVATTN_INLINE float part(float4 v, int i) {
+      return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+    }
+    const ColumnStats& all_;
+    const uint32_t lane_;
+    float4 lse_[kQueries / 16], delta_[kQueries / 16];
   };
-  // For a thread whose first column this is.
-  LEVATTN_INLINE View view(int column) const { return {lse_of + column}; }
 };
 
 // The same for a tile whose rows are queries.
 struct RowStats {
   float lse_of[2], delta_of[2];
+
+  // For the queries `row` and `row + 8`.
+  static LEVATTN_INLINE RowStats read(const float* stats, const Shape& shape, int batch, int head,
+                                      int row) {
+    const float* lse = stats + stats_offset(shape, batch, head);
+    const float* delta = lse + padded_length(shape.q_len);
+    const int first = stats_place(row), second = stats_place(row + 8);
+    return {{lse[first], lse[second]}, {delta[first], delta[second]}};
+  }
 
   LEVATTN_INLINE float lse(int r, int) const { return lse_of[r]; }
   LEVATTN_INLINE float delta(int r, int) const { return delta_of[r]; }
@@ -39,7 +61,7 @@ struct RowStats {
 // Where a thread's part of a tile lies. Its second row is 8 after the first.
 template <bool kRowsAreQueries>
 struct TilePlace {
-  int batch, head, row, first_column;
+  int batch, head, row;
 
   LEVATTN_INLINE RowIds ids(const Call& call) const {
     return kRowsAreQueries ? RowIds::of_queries(call, batch, row, row + 8)
@@ -48,7 +70,7 @@ struct TilePlace {
 
   // A bit for each of row r's columns that dropout keeps. The loop stays rolled: it is long, and
   // unrolled it would spill the registers of kernels that only cap.
-  LEVATTN_INLINE uint32_t kept(const Call& call, int r, int columns) const {
+  LEVATTN_INLINE uint32_t kept(const Call& call, int r, int first_column, int columns) const {
     const Dropout dropout(call, batch, head);
     uint32_t bits = 0;
 #pragma unroll 4
@@ -67,7 +89,8 @@ struct ScoreGradient {
   const Call& call;
   const LogitScale& scale;
   const RowMask& mask;
-  const Place place;
+  const int first_column;
+  const Place place;  // gives a TilePlace, which only dropout and scattered ids need
   const Stats stats;
 
   // `s` becomes the weights and `dp` the gradient. `await_dp()` is called as late as possible.
@@ -107,7 +130,7 @@ struct ScoreGradient {
  private:
   template <class Scores>
   LEVATTN_INLINE void exponentiate(Scores& s) const {
-    mask.apply(s, place.first_column, [&] { return place.ids(call); });
+    mask.apply(s, first_column, [&] { return place().ids(call); });
     LEVATTN_UNROLLED(c, s.kColumns) LEVATTN_UNROLLED(r, 2) {
       s(r, c) = fast_exp2(fmaf(s(r, c), scale.to_logit, -stats.lse(r, c)));
     }
@@ -119,7 +142,7 @@ struct ScoreGradient {
   }
 
   LEVATTN_INLINE void draw(uint32_t (&kept)[2], int columns) const {
-    LEVATTN_UNROLLED(r, 2) kept[r] = call.dropout_seeds ? place.kept(call, r, columns) : 0;
+    LEVATTN_UNROLLED(r, 2) kept[r] = call.dropout_seeds ? place().kept(call, r, first_column, columns) : 0;
   }
 
   template <class Scores>
@@ -134,9 +157,9 @@ struct ScoreGradient {
 template <bool kExtras, class Place, class Stats>
 LEVATTN_INLINE ScoreGradient<kExtras, Place, Stats> score_gradient(const Call& call,
                                                                    const LogitScale& scale,
-                                                                   const RowMask& mask, Place place,
+                                                                   const RowMask& mask, int first_column, Place place,
                                                                    Stats stats) {
-  return {call, scale, mask, place, stats};
+  return {call, scale, mask, first_column, place, stats};
 }
 
 }  // namespace levattn::cuda

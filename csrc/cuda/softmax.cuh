@@ -34,6 +34,9 @@ class RunningSoftmax {
     float lse;
   };
 
+  // In place of `start`, for a caller that only uses `extend`.
+  LEVATTN_INLINE void clear() { LEVATTN_UNROLLED(r, 2) shift_[r] = kLowest, sum_[r] = 0.f; }
+
   // Turns the first tile of a row's masked scores into weights.
   template <int kWidth>
   LEVATTN_INLINE void start(Fragment<kWidth>& scores, float to_logit,
@@ -53,18 +56,21 @@ class RunningSoftmax {
     return true;
   }
 
-  // The caller must multiply what it has accumulated by `correction`.
+  // Looks at the tile's maximum first. Returns whether the caller must multiply what it has
+  // accumulated by `correction`.
   template <int kWidth>
-  LEVATTN_INLINE void raise_and_extend(Fragment<kWidth>& scores, float to_logit,
-                                       PackedFragment<T, kWidth>& weights, float (&correction)[2]) {
+  LEVATTN_INLINE bool extend(Fragment<kWidth>& scores, float to_logit,
+                             PackedFragment<T, kWidth>& weights, float (&correction)[2]) {
     LEVATTN_UNROLLED(r, 2) {
-      const float shift = fmaxf(shift_[r], row_max(scores, r) * to_logit);
+      const float top = row_max(scores, r) * to_logit;
+      const float shift = top > shift_[r] + kSlack ? top : shift_[r];
       correction[r] = fast_exp2(shift_[r] - shift);
       shift_[r] = shift;
     }
     float added[2];
     weigh(scores, to_logit, weights, added);
     LEVATTN_UNROLLED(r, 2) sum_[r] = fmaf(sum_[r], correction[r], added[r]);
+    return __any_sync(kAllLanes, correction[0] != 1.f || correction[1] != 1.f);
   }
 
   // `sink` is a base-2 logit that joins the denominator, or -infinity.
@@ -79,6 +85,8 @@ class RunningSoftmax {
  private:
   // Finite, so that a row with nothing visible yet never computes infinity minus infinity.
   static constexpr float kLowest = -1e30f;
+  // How far `extend` lets the shift trail the maximum, which spares most corrections.
+  static constexpr float kSlack = 4.f;
   // float16 holds weights up to 2^16. bfloat16 has float32's range, of which the sums need most.
   static constexpr float kLargestSum = std::is_same_v<T, __half> ? 0x1p15f : 0x1p30f;
 

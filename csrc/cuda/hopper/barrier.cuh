@@ -1,23 +1,14 @@
 // How the warps of a block wait for each other and for the copy engine.
 #pragma once
 
-#include "cuda/fragment.cuh"
+#include "cuda/tile.cuh"
 
-#ifdef HINT
-#define WAIT_HINT ", 1000000"
-#else
-#define WAIT_HINT ""
-#endif
 namespace levattn::cuda::hopper {
 
 inline constexpr int kWarpgroupThreads = 128;
 
-LEVATTN_INLINE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Orders this thread's ordinary writes to shared memory before reads by the tensor cores or the
-// copy engine.
+// Orders ordinary writes to shared memory before later reads by the tensor cores or the copy engine.
+// It covers this thread's writes, and those that a barrier has ordered before it.
 LEVATTN_INLINE void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -53,10 +44,21 @@ class Barrier {
   LEVATTN_INLINE void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1" WAIT_HINT ";\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra again; }" ::"r"(address()),
         "r"(parity)
         : "memory");
+  }
+  // Whether `wait` would return at once. Asked early, its round trip hides under other work.
+  LEVATTN_INLINE bool passed(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
   }
   LEVATTN_INLINE uint32_t address() const { return shared_address(&state_); }
 
@@ -70,6 +72,11 @@ class Cursor {
  public:
   LEVATTN_INLINE int slot() const { return count_ % kSlots; }
   LEVATTN_INLINE uint32_t lap() const { return count_ / kSlots % 2; }
+  LEVATTN_INLINE Cursor next() const {
+    Cursor after = *this;
+    ++after.count_;
+    return after;
+  }
   // Returns the place that it leaves.
   LEVATTN_INLINE Cursor advance() {
     const Cursor left = *this;
@@ -99,6 +106,7 @@ class Ring {
     return full_[at.slot()];
   }
   LEVATTN_INLINE void wait(Place at) { full_[at.slot()].wait(at.lap()); }
+  LEVATTN_INLINE bool has(Place at) { return full_[at.slot()].passed(at.lap()); }
   LEVATTN_INLINE void release(Place at) { empty_[at.slot()].arrive_as_warp(); }
   // For a consumer warp of which only one lane runs.
   LEVATTN_INLINE void release_alone(Place at) { empty_[at.slot()].arrive(); }

@@ -6,7 +6,7 @@
 
 namespace levattn::cuda::hopper {
 
-// The position is a multiple of 4, and the caller has told `done` to expect `sizeof(stats)`.
+// The position is a multiple of 16, and the caller has told `done` to expect `sizeof(stats)`.
 template <int kQueries>
 LEVATTN_INLINE void load_stats(ColumnStats<kQueries>& stats, const float* all, const Shape& shape,
                                Origin at, Barrier& done) {

@@ -7,7 +7,6 @@
 namespace levattn::cuda::hopper {
 
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kWarpRows = 16;
 
 // The compiler takes an instruction's result to be ready at once. This stops it from moving uses
 // of the registers across the fences and waits, which it does not see as touching them.

@@ -1,7 +1,7 @@
 #include <cudaTypedefs.h>
 
-#include "cuda/hopper/tensor_map.h"
-#include "cuda/hopper/tile.cuh"
+#include "cuda/hopper/tensor_map.cuh"
+#include "cuda/tile.cuh"
 #include "cuda/host.cuh"
 
 namespace levattn::cuda::hopper {

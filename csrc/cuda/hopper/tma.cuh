@@ -6,14 +6,10 @@
 
 #include <cuda.h>
 
-#include "cuda/hopper/tile.cuh"
+#include "cuda/array.cuh"
+#include "cuda/hopper/barrier.cuh"
 
 namespace levattn::cuda::hopper {
-
-// Where a tile starts in a [batch, length, heads, size] array.
-struct Origin {
-  int batch, position, head;
-};
 
 // The caller has told `done` to expect the bytes.
 template <class TileType>

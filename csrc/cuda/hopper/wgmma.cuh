@@ -1,7 +1,7 @@
 // The wgmma instructions: a warpgroup multiplies 64 x 16 by 16 x N, asynchronously.
 #pragma once
 
-#include "cuda/hopper/tile.cuh"
+#include "cuda/tile.cuh"
 
 namespace levattn::cuda::hopper {
 

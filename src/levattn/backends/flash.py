@@ -13,7 +13,7 @@ from levattn.operands import Operands
 from levattn.problem import Problem
 
 _MAX_SIZE = 256
-_HOPPER = (9, 0)
+_AMPERE = (8, 0)
 
 
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
@@ -21,7 +21,7 @@ def objections(problem: Problem, environment: Environment) -> list[Objection]:
         return flash_cpu.objections(problem, environment)
     return [
         *checks.nvidia_gpu(environment),
-        *_hopper(environment),
+        *_kernel(environment),
         *_build(environment),
         *checks.sixteen_bits(problem),
         *checks.sizes_up_to(_MAX_SIZE, problem),
@@ -33,11 +33,19 @@ def attend(problem: Problem, operands: Operands) -> jax.Array:
     return flash_call.attend(problem, operands)
 
 
-def _hopper(environment: Environment) -> Iterator[Objection]:
-    if environment.platform == "cuda" and environment.compute_capability != _HOPPER:
+def _kernel(environment: Environment) -> Iterator[Objection]:
+    if environment.platform != "cuda":
+        return
+    if (environment.compute_capability or _AMPERE) < _AMPERE:
+        yield Objection(f"needs sm_80 or later, got {environment.device}", checks.USE_AUTO)
+    wanted = environment.gpu_kernel
+    if wanted not in ("", "auto", "ampere", "hopper"):
+        yield Objection(f"LEVATTN_GPU_KERNEL is {wanted!r}", "set it to auto, ampere or hopper")
+    elif wanted == "hopper" and flash_call.kernel(environment) != "hopper":
         yield Objection(
-            f"needs a Hopper GPU (sm_90), got {environment.device}",
-            f"run on an H100 or H200, or {checks.USE_AUTO}",
+            f"LEVATTN_GPU_KERNEL is 'hopper', which needs an sm_90 GPU and a build for sm_90a, "
+            f"got {environment.device}",
+            "unset LEVATTN_GPU_KERNEL",
         )
 
 

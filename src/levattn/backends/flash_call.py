@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from levattn.operands import Operands
 from levattn.problem import Problem
 
 _SIZE_STEP = 8
-"""The copy engine wants rows that are a multiple of 16 bytes apart."""
+"""The GPU kernels copy rows 16 bytes at a time."""
 
 Struct = jax.ShapeDtypeStruct
 
@@ -50,6 +50,15 @@ class _Inputs(NamedTuple):
     """[batch, heads]"""
     dense: tuple[Any, ...]
     """The explicit mask and the float32 bias, or () if the call has neither. Only for a CPU."""
+
+
+def kernel(machine: environment.Environment) -> Literal["cpu", "ampere", "hopper"]:
+    """The family of kernels that serves a machine."""
+    if machine.platform == "cpu":
+        return "cpu"
+    built = isinstance(machine.build, native.Build) and "90a" in machine.build.architectures
+    usable = built and machine.compute_capability == (9, 0)
+    return "hopper" if usable and machine.gpu_kernel != "ampere" else "ampere"
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -133,13 +142,14 @@ def _attend_padded(problem: Problem, inputs: _Inputs, mask: _Mask) -> jax.Array:
 def _attend_and_save(problem: Problem, inputs: _Inputs, mask: _Mask) -> tuple[jax.Array, Any]:
     q, k, v, sinks, dense = inputs
     batch, q_len, heads, _ = q.shape
+    family = kernel(environment.current())
     out, lse = _call(
-        "forward",
+        "forward" if family == "cpu" else f"forward_{family}",
         [
             Struct((batch, q_len, heads, v.shape[3]), q.dtype),
             Struct((batch, heads, q_len), jnp.float32),
         ],
-        0 if _on_cpu() else native.module().forward_workspace_bytes(),
+        native.module().hopper_forward_workspace_bytes() if family == "hopper" else 0,
         *(q, k, v, *mask, sinks, *dense),
         call=_attributes(problem),
     )
@@ -152,13 +162,15 @@ def _pull_back(problem: Problem, residuals: Any, d_out: jax.Array) -> tuple[_Inp
     batch, q_len, heads, size = q.shape
     module = native.module()
     shape = (batch, q_len, k.shape[1], heads, k.shape[2], size, v.shape[3])
-    if _on_cpu():
+    if (family := kernel(environment.current())) == "cpu":
         workspace = module.cpu_backward_workspace_bytes(*shape, q.dtype == jnp.float32)
     else:
-        workspace = module.backward_workspace_bytes(*shape)
+        workspace = getattr(module, f"{family}_backward_workspace_bytes")(
+            *shape, problem.deterministic
+        )
     arrays = (q, k, v, *mask, out, d_out, lse, *dense)
     dq, dk, dv, stats = _call(
-        "backward",
+        "backward" if family == "cpu" else f"backward_{family}",
         [
             *(Struct(x.shape, x.dtype) for x in (q, k, v)),
             Struct((batch, heads, 2, module.padded_length(q_len)), jnp.float32),

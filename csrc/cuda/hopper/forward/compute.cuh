@@ -7,6 +7,7 @@
 
 #include "cuda/dropout.cuh"
 #include "cuda/hopper/forward/layout.cuh"
+#include "cuda/hopper/stmatrix.cuh"
 #include "cuda/mask.cuh"
 
 namespace levattn::cuda::hopper::forward_pass {
@@ -65,7 +66,7 @@ class Compute {
     } else {
       float correction[2];
       receive_output();
-      softmax_.raise_and_extend(scores_, p_.scale.to_logit, weights, correction);
+      softmax_.extend(scores_, p_.scale.to_logit, weights, correction);
       out_.scale_rows(correction);
     }
     keep(weights);
@@ -150,10 +151,7 @@ class Compute {
     if (Variant::kExtras && p_.call.dropout_seeds) {
       LEVATTN_UNROLLED(r, 2) {
         const Dropout dropout(p_.call, queries_.batch, head(queries_, r));
-        const uint32_t query = position(queries_, r);
-        LEVATTN_UNROLLED(c, scores_.kColumns) {
-          if (!dropout.keeps(query, key_ + fragment_column(c))) weights_.zero(r, c);
-        }
+        dropout.apply(weights_, r, position(queries_, r), key_);
       }
     }
     key_ += Tiles::kKeys;

@@ -1,6 +1,6 @@
 #include "cuda/hopper/forward/compute.cuh"
 #include "cuda/hopper/forward/load.cuh"
-#include "cuda/hopper/tensor_map.h"
+#include "cuda/hopper/tensor_map.cuh"
 #include "cuda/launch.h"
 
 namespace levattn::cuda::hopper {
@@ -56,9 +56,12 @@ void launch(const Call& call, const ForwardArrays& arrays, int* queue, cudaStrea
 void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream) {
   using namespace forward_pass;
   check(cudaMemsetAsync(workspace, 0, kForwardWorkspaceBytes, stream), "clearing the work queue");
-  with_first_fit<Size64, Size128, Size192, Size256>(call.shape, [&](auto tiles) {
-    launch<decltype(tiles)>(call, arrays, static_cast<int*>(workspace), stream);
-  });
+  const Shape& s = call.shape;
+  const auto run = [&]<class Tiles>(Tiles) {
+    launch<Tiles>(call, arrays, static_cast<int*>(workspace), stream);
+  };
+  if (fits<Size64Grouped>(s) && head_bits(s.heads / s.kv_heads) > 0) return run(Size64Grouped{});
+  with_first_fit<Size64, Size128, Size192, Size256>(s, run);
 }
 
 }  // namespace levattn::cuda::hopper

@@ -21,11 +21,10 @@ struct Tiling {
   static constexpr int kStagedPanels = std::min(2, kValueSize / kPanelColumns);
 };
 
-#ifndef F64
-#define F64 2, 128, 2, 4
-#endif
-// At size 64 the softmax takes as long as the products, so a third warpgroup has time to fill.
-using Size64 = Tiling<64, 64, F64>;
+// At size 64 the softmax takes as long as the products, so a third warpgroup has time to fill. Its
+// 192 rows waste too much at the diagonal, though, if they all belong to one head.
+using Size64 = Tiling<64, 64, 2, 128, 2, 4>;
+using Size64Grouped = Tiling<64, 64, 3, 80, 2, 4>;
 // From here on, shared memory is the limit.
 using Size128 = Tiling<128, 128, 2, 128, 2, 2>;
 using Size192 = Tiling<192, 128, 2, 96, 1, 2>;

@@ -9,11 +9,24 @@
 
 namespace levattn::cuda::hopper::fused {
 
+#ifndef PASS
+#define PASS 2
+#endif
+#ifndef HOLD
+#define HOLD 0
+#endif
+#ifndef PEEK
+#define PEEK 1
+#endif
+#ifndef AHEAD
+#define AHEAD 0
+#endif
 template <class Tiles, class Variant>
 class Compute {
   using T = typename Variant::T;
   using Memory = Shared<Tiles>;
   using Scores = Fragment<Tiles::kQueries>;
+  using Stats = typename ColumnStats<Tiles::kQueries>::template View<Variant::kExtras ? 0 : 4, AHEAD>;
   using Dq = Fragment<kPanelColumns>;
 
  public:
@@ -45,43 +58,39 @@ class Compute {
     mask_ = RowMask::read(call.plan.kv_spans, call.shape.kv_len, call.plan.scattered, item().batch,
                           key());
     dq_share_ = Share::none();
-    Scores s, dp;
     shared_.v_ring.wait(kv_at_);
     shared_.k_ring.wait(kv_at_);
+    await_queries();
     turns_.take();
-    issue_scores(s);
-    issue_dp(dp);
-    turns_.pass();
+    differentiate();
     dk_.clear();
     dv_.clear();
-    differentiate(s, dp);
   }
 
-#ifndef PASS
-#define PASS 2
-#endif
   LEVATTN_INLINE void next_step() {
-    sum_products();
-    Scores s, dp;
-    issue_scores(s);
-    if (PASS == 2) turns_.pass();
-    issue_dp(dp);
-    if (PASS == 3) turns_.pass();
-    differentiate(s, dp);
+    bool loaded;
+    sum_products([&] {
+      loaded = PEEK && (shared_.q_ring.has(q_at_.next()) & shared_.d_out_ring.has(d_out_at_.next()));
+    });
+    if (!loaded) await_queries();
+    differentiate();
   }
 
   LEVATTN_INLINE void close_item() {
-    sum_products();
-    if (PASS >= 2) turns_.pass();
+    sum_products([] {});
+    turns_.pass();
     if (leads()) {
       turns_.take();
+      publish_shared_writes();
       Dq dq;
       issue_dq(dq);
       turns_.pass();
       await_products<0>(dq);
       shared_.k_ring.release(kv_at_);
       shared_.ds_read.arrive_as_warp();
-      deliver(dq.x, next_dq_share_, p_.call.scale);
+      await_buffer();
+      fill(dq.x, next_dq_share_, p_.call.scale);
+      hand_over();
     } else {
       shared_.k_ring.release(kv_at_);
       turns_.take();
@@ -90,29 +99,31 @@ class Compute {
     kv_at_.advance();
   }
 
-  // In an item's first step the leader has no dq yet. It computes one from whatever is there and
-  // drops it, because a branch around a product makes ptxas serialise all of them.
-  LEVATTN_INLINE void sum_products() {
+  // Takes the turn and keeps it. In an item's first step the leader has no dq yet. It computes one
+  // from whatever is there and drops it, because a branch around a product makes ptxas serialise
+  // all of them.
+  template <class Meanwhile>
+  LEVATTN_INLINE void sum_products(Meanwhile meanwhile) {
     if (!leads()) {
       dq_share_ = next_dq_share_;
       write_ds();
-      publish_shared_writes();
     }
     turns_.take();
+    publish_shared_writes();  // both halves of ds
     Dq dq;
     issue_dq(dq);
+    const bool buffer_free = HOLD == 1 || (PEEK && shared_.share_ready[share_at_.slot()].passed(share_at_.lap()));
     issue_weighted_sum(dv_, weights_, shared_.d_out[d_out_at_.slot()]);
     issue_weighted_sum(dk_, ds_, shared_.q[q_at_.slot()]);
-    if (PASS == 0 && !leads()) turns_.pass();
     await_products<2>(dq);
+    meanwhile();
     if (dq_share_.exists()) {
       shared_.ds_read.arrive_as_warp();
+      if (!buffer_free) await_buffer();
       fill(dq.x, dq_share_, p_.call.scale);
+      hand_over();
     }
     if (leads()) write_ds();
-    publish_shared_writes();
-    if (PASS == 1 || (PASS == 0 && leads())) turns_.pass();
-    if (dq_share_.exists()) shared_.share_filled[share_at_.advance().slot()].arrive_as_warp();
     dq_share_ = next_dq_share_;
     // ptxas hands no register on to another product until all have finished.
     await_products<0>(dv_, weights_, dk_, ds_);
@@ -120,34 +131,45 @@ class Compute {
     shared_.q_ring.release(q_at_.advance());
   }
 
-  LEVATTN_INLINE void issue_scores(Scores& s) {
+  LEVATTN_INLINE void await_queries() {
     shared_.q_ring.wait(q_at_);
-    issue_dots<T>(s, shared_.k[kv_at_.slot()], first_row(), shared_.q[q_at_.slot()]);
+    shared_.d_out_ring.wait(d_out_at_);
   }
 
-  LEVATTN_INLINE void issue_dp(Scores& dp) {
-    shared_.d_out_ring.wait(d_out_at_);
+  // Ends the turn, and leaves the weights and ds of the step.
+  LEVATTN_INLINE void differentiate() {
+    const StepNote& step = shared_.steps[q_at_.slot()];
+    next_dq_share_ = step.share;
+    const auto gradient = score_gradient<Variant::kExtras>(
+        p_.call, p_.scale, mask_, step.first_query,
+        [&] { return TilePlace<false>{item().batch, step.head, key()}; },
+        Stats(shared_.stats[q_at_.slot()], mask_.column));
+
+    Scores s, dp;
+    issue_dots<T>(s, shared_.k[kv_at_.slot()], first_row(), shared_.q[q_at_.slot()]);
+    if (PASS == 2) turns_.pass();
     issue_dots<T>(dp, shared_.v[kv_at_.slot()], first_row(), shared_.d_out[d_out_at_.slot()]);
+    if (PASS == 3) turns_.pass();
+    await_products<1>(s);
+    gradient.compute(s, dp, [&] {
+#if HOLD == 1
+      pin(s);
+      await_buffer();
+#elif HOLD == 2
+      pin(s);
+      shared_.q_ring.wait(q_at_);
+#endif
+      await_products<0>(dp);
+    });
+    if (--steps_left_ == 0) shared_.v_ring.release(kv_at_);
+    weights_.pack(s.x);
+    ds_.pack(dp.x);
   }
 
   LEVATTN_INLINE void issue_dq(Dq& dq) {
     const int query_panel = Tiles::kPanels == 1 ? warp_ / 4 : 0;
     const int key_panel = Tiles::kPanels == 1 ? 0 : warp_ / 4;
     issue_transposed<T>(dq, shared_.ds, query_panel, shared_.k[kv_at_.slot()], key_panel);
-  }
-
-  LEVATTN_INLINE void differentiate(Scores& s, Scores& dp) {
-    const StepNote step = shared_.steps[q_at_.slot()];
-    next_dq_share_ = step.share;
-    const auto stats = shared_.stats[q_at_.slot()].view(mask_.column);
-    const TilePlace<false> place{item().batch, step.head, key(), step.first_query};
-    await_products<1>(s);
-    score_gradient<Variant::kExtras>(p_.call, p_.scale, mask_, place, stats).compute(s, dp, [&] {
-      await_products<0>(dp);
-    });
-    if (--steps_left_ == 0) shared_.v_ring.release(kv_at_);
-    weights_.pack(s.x);
-    ds_.pack(dp.x);
   }
 
   LEVATTN_INLINE void write_ds() {
@@ -160,23 +182,26 @@ class Compute {
 
   LEVATTN_INLINE void deliver_keys() {
     const Share share = Share::of_keys(item());
-    LEVATTN_UNROLLED(i, Tiles::kPanels) deliver(dv_.panel(i), share, p_.call.dropout_gain);
-    LEVATTN_UNROLLED(i, Tiles::kPanels) deliver(dk_.panel(i), share, p_.call.scale);
+    const bool paired = uniform(item().parts) == 1;
+    LEVATTN_UNROLLED(i, Tiles::kKeyShares) {
+      const bool of_dv = i < Tiles::kPanels;
+      float* values = (of_dv ? dv_ : dk_).panel(i % Tiles::kPanels);
+      if (!paired || i % 2 == 0) await_buffer();
+      fill(values, share, of_dv ? p_.call.dropout_gain : p_.call.scale, paired ? i % 2 : 0);
+      if (!paired || i % 2 == 1) hand_over();
+    }
   }
 
-  LEVATTN_INLINE void deliver(float* values, Share share, float factor) {
-    fill(values, share, factor);
-    publish_shared_writes();
-    shared_.share_filled[share_at_.advance().slot()].arrive_as_warp();
-  }
+  LEVATTN_INLINE void await_buffer() { shared_.share_ready[share_at_.slot()].wait(share_at_.lap()); }
 
-  LEVATTN_INLINE void fill(float* values, Share share, float factor) {
+  LEVATTN_INLINE void fill(float* values, Share share, float factor, int half = 0) {
     const int slot = share_at_.slot();
-    shared_.share_ready[slot].wait(share_at_.lap());
-    fill_share<T>(shared_.shares[slot], warp_, values, share, factor);
-#ifndef NODISCARD
+    fill_share<T>(shared_.shares[slot], warp_, values, share, factor, half);
     if (share.last() && !share.first()) discard_sum(p_.work.sums + shared_.share_places[slot]);
-#endif
+  }
+
+  LEVATTN_INLINE void hand_over() {
+    shared_.share_filled[share_at_.advance().slot()].arrive_as_warp();
   }
 
   LEVATTN_INLINE const Item& item() const { return shared_.items[item_at_.slot()]; }

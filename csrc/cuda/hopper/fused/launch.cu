@@ -2,7 +2,7 @@
 #include "cuda/hopper/fused/compute.cuh"
 #include "cuda/hopper/fused/load.cuh"
 #include "cuda/hopper/fused/visits.cuh"
-#include "cuda/hopper/tensor_map.h"
+#include "cuda/hopper/tensor_map.cuh"
 #include "cuda/query_stats.cuh"
 
 namespace levattn::cuda::hopper::fused {

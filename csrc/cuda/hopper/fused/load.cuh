@@ -42,10 +42,6 @@ class Loader {
 
   LEVATTN_INLINE void load_step(const Item& item, Step step) {
     const Origin at{item.batch, step.tile * Tiles::kQueries, step.head};
-#ifndef NOPREFETCH
-    if (Tiles::kQSlots == 2) prefetch_tile<typename Memory::Queries>(p_.q, at);
-    prefetch_tile<typename Memory::Queries>(p_.d_out, at);
-#endif
     auto& stats = shared_.stats[q_at_.slot()];
     Barrier& loaded = shared_.q_ring.claim(q_at_);
     shared_.steps[q_at_.slot()] = {at.position, at.head, Share::of_queries(item, step.tile)};

@@ -12,14 +12,16 @@
 #pragma once
 
 #include "cuda/hopper/fused/layout.cuh"
+#include "cuda/hopper/stmatrix.cuh"
 
 namespace levattn::cuda::hopper::fused {
 
 // A warp's result overwrites the start of its own floats, and the results of all warps then lie
-// side by side as two panels of 64 rows.
+// side by side as two panels of 64 rows. That leaves room for another result in the second `half`,
+// if neither needs floats.
 template <class T>
 LEVATTN_INLINE void fill_share(ShareBuffer& buffer, int warp, float* values, Share share,
-                               float factor) {
+                               float factor, int half) {
   const auto place = [&](int i) -> float4& { return buffer.x[i / 4][warp][i % 4][lane_index()]; };
   if (!share.last()) {
     LEVATTN_UNROLLED(i, 8) {
@@ -37,7 +39,7 @@ LEVATTN_INLINE void fill_share(ShareBuffer& buffer, int warp, float* values, Sha
       __syncwarp();
     }
     LEVATTN_UNROLLED(i, 32) values[i] *= factor;
-    store_panel_rows<T>(shared_address(buffer.x[0][warp]), values);
+    store_panel_rows<T>(shared_address(buffer.x[half][warp]), values);
   }
 }
 
@@ -81,11 +83,10 @@ class Sender {
       shared_.item_ring.wait(item_at);
       const Item& item = shared_.items[item_at.slot()];
       if (item.heads == 0) break;
+      const int shares = item.steps() + Tiles::kKeyShares / key_panels_per_buffer(item);
 #pragma unroll 1
-      for (; index < item.steps() + Tiles::kKeyShares; index += Memory::kShareSlots) {
-        send(item, index);
-      }
-      index -= item.steps() + Tiles::kKeyShares;
+      for (; index < shares; index += Memory::kShareSlots) send(item, index);
+      index -= shares;
       shared_.item_ring.release_alone(item_at);
     }
     settle();
@@ -112,13 +113,23 @@ class Sender {
     if (!last) return send_floats(place, rank);
 
     offer_with_sum(place, rank);
+    await_filled();
     if (of_keys) {
-      store_result(key_share < Tiles::kPanels ? p_.dv : p_.dk,
-                   {item.batch, item.key_tile * kKeys, item.key_head}, key_share % Tiles::kPanels,
-                   false);
+      const int panels = key_panels_per_buffer(item);
+      for (int half = 0; half < panels; ++half) {
+        const int panel = key_share * panels + half;
+        store_result(panel < Tiles::kPanels ? p_.dv : p_.dk,
+                     {item.batch, item.key_tile * kKeys, item.key_head}, panel % Tiles::kPanels,
+                     false, half);
+      }
     } else {
-      store_result(p_.dq, {item.batch, tile * Tiles::kQueries, head}, 0, Tiles::kPanels == 2);
+      store_result(p_.dq, {item.batch, tile * Tiles::kQueries, head}, 0, Tiles::kPanels == 2, 0);
     }
+    commit_stores();
+  }
+
+  static LEVATTN_INLINE int key_panels_per_buffer(const Item& item) {
+    return item.parts == 1 ? 2 : 1;
   }
 
   LEVATTN_INLINE void send_floats(int place, int rank) {
@@ -155,12 +166,11 @@ class Sender {
   }
 
   // The second warpgroup's panel lies beside the first one's, or below it.
-  LEVATTN_INLINE void store_result(const CUtensorMap& map, Origin at, int panel, bool beside) {
-    await_filled();
-    store_panel(map, at, panel, shared_address(buffer().x[0][0]));
+  LEVATTN_INLINE void store_result(const CUtensorMap& map, Origin at, int panel, bool beside,
+                                   int half) {
+    store_panel(map, at, panel, shared_address(buffer().x[half][0]));
     if (!beside) at.position += kWarpgroupRows;
-    store_panel(map, at, panel + beside, shared_address(buffer().x[0][4]));
-    commit_stores();
+    store_panel(map, at, panel + beside, shared_address(buffer().x[half][4]));
   }
 
   // Counts the previous share in, once it has reached memory. This waits until the buffer has been
@@ -175,6 +185,7 @@ class Sender {
   LEVATTN_INLINE void await_filled() {
     shared_.share_filled[slot_].wait(parity_);
     parity_ ^= 1;
+    publish_shared_writes();  // here, where it delays no computing warp
   }
   LEVATTN_INLINE ShareBuffer& buffer() const { return shared_.shares[slot_]; }
 

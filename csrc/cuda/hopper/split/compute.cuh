@@ -41,9 +41,7 @@ class Compute {
     mask_ = RowMask::read(Pass::kOwnsQueries ? call.plan.q_spans : call.plan.kv_spans,
                           p_.result.length, call.plan.scattered, item_.own.batch, row());
     if constexpr (Pass::kOwnsQueries) {
-      const float* lse = p_.stats + stats_offset(call.shape, item_.own.batch, item_.own.head) + row();
-      const float* delta = lse + padded_length(call.shape.q_len);
-      row_stats_ = {{lse[0], lse[8]}, {delta[0], delta[8]}};
+      row_stats_ = RowStats::read(p_.stats, call.shape, item_.own.batch, item_.own.head, row());
     }
     tile_ = head_ = 0;
     sum_.clear();
@@ -67,6 +65,10 @@ class Compute {
     turns_.pass();
     if constexpr (Pass::kSumsValues) {
       if (kAfterAnother) receive_sum<1>();
+      shared_.value_ring.wait(at_);  // for the stats
+    }
+    const auto gradient = gradient_of_tile();
+    if constexpr (Pass::kSumsValues) {
       await_products<0>(s);
       shared_.head_ring.release(at_);
     } else {
@@ -77,28 +79,35 @@ class Compute {
     if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
 
     if constexpr (Pass::kSumsValues) {
-      shared_.value_ring.wait(at_);
-      gradient(shared_.stats[slot].view(mask_.column)).compute_weights(s);
+      gradient.compute_weights(s);
       factors_.pack(s.x);
     } else {
-      if constexpr (Pass::kOwnsQueries) {
-        gradient(row_stats_).compute(s, dp, [] {});
-      } else {
-        gradient(shared_.stats[slot].view(mask_.column)).compute(s, dp, [] {});
-      }
+      gradient.compute(s, dp, [] {});
       factors_.pack(dp.x);
     }
     if (++head_ == item_.heads) head_ = 0, ++tile_;
     at_.advance();
   }
 
-  template <class Stats>
-  LEVATTN_INLINE auto gradient(const Stats& stats) const {
-    using Where = TilePlace<Pass::kOwnsQueries>;
+  LEVATTN_INLINE auto gradient_of_tile() const {
     const Origin streamed = item_.template at<Pass>(tile_, head_);
-    const int head = Pass::kOwnsQueries ? item_.own.head : streamed.head;
-    return score_gradient<Variant::kExtras>(
-        p_.call, p_.scale, mask_, Where{streamed.batch, head, row(), streamed.position}, stats);
+    const auto place = [=, this] {
+      const int head = Pass::kOwnsQueries ? item_.own.head : streamed.head;
+      return TilePlace<Pass::kOwnsQueries>{streamed.batch, head, row()};
+    };
+    return score_gradient<Variant::kExtras>(p_.call, p_.scale, mask_, streamed.position, place,
+                                            stats());
+  }
+
+  LEVATTN_INLINE auto stats() const {
+    if constexpr (Pass::kOwnsQueries) {
+      return row_stats_;
+    } else {
+      constexpr int kAhead = std::min(Pass::kStreamed / 16, 4);
+      using View =
+          typename ColumnStats<Pass::kStreamed>::template View<kAhead, Pass::kSumsValues ? 0 : kAhead>;
+      return View(shared_.stats[at_.slot()], mask_.column);
+    }
   }
 
   LEVATTN_INLINE void issue_sum() {
@@ -116,30 +125,12 @@ class Compute {
     sum_at_.advance();
   }
 
-  // Straight from registers, since shared memory is full. Neighbouring lanes swap half of what they
-  // hold, so that a quad writes a whole 32-byte sector.
+  // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
-    const Array& result = p_.result;
-    const bool odd = lane_index() % 2;
-    const int first_column = lane_index() % 4 / 2 * 4 + odd * 8;
-    LEVATTN_UNROLLED(r, 2) {
-      const int position = row() + 8 * r;
-      T* out = static_cast<T*>(const_cast<void*>(result.data)) +
-               ((int64_t{item_.own.batch} * result.length + position) * result.heads +
-                item_.own.head) * result.size + first_column;
-      LEVATTN_UNROLLED(i, Pass::kResultSize / 16) {
-        const uint32_t low = pair(r, 4 * i), high = pair(r, 4 * i + 2);
-        const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-        if (position < result.length && first_column + 16 * i < result.size) {
-          *reinterpret_cast<uint2*>(out + 16 * i) = odd ? uint2{other, high} : uint2{low, other};
-        }
-      }
-    }
+    const Origin own = item_.own;
+    store_rows<T>(p_.result, {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_, p_.factor);
   }
 
-  LEVATTN_INLINE uint32_t pair(int r, int c) {
-    return pack_pair<T>(sum_(r, c) * p_.factor, sum_(r, c + 1) * p_.factor);
-  }
   LEVATTN_INLINE int row() const {
     return item_.own.position + warp_ * kWarpRows + fragment_row(0);
   }

@@ -5,11 +5,6 @@
 
 namespace levattn::cuda::hopper::split {
 
-template <class T>
-__global__ void __launch_bounds__(kStatsThreads) prepare(const __grid_constant__ QueryStats stats) {
-  stats.fill<T>(blockIdx.x);
-}
-
 template <class Pass, class Variant>
 __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     kernel(const __grid_constant__ Params params) {
@@ -64,8 +59,7 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Array& re
 template <class Tiles, class Variant>
 void launch(const Call& call, const BackwardArrays& arrays, int* queues, cudaStream_t stream) {
   const Shape& s = call.shape;
-  const QueryStats stats(s, arrays);
-  prepare<typename Variant::T><<<stats.blocks(), kStatsThreads, 0, stream>>>(stats);
+  launch_query_stats<typename Variant::T>(s, arrays, stream);
   launch_pass<typename Tiles::template Pass<Gradient::kDq>, Variant>(
       call, arrays, like_q(s, arrays.dq), queues, stream);
   launch_pass<typename Tiles::template Pass<Gradient::kDk>, Variant>(

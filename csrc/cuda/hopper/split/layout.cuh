@@ -15,7 +15,7 @@
 #include "cuda/hopper/load_stats.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
-#include "cuda/hopper/tensor_map.h"
+#include "cuda/hopper/tensor_map.cuh"
 
 namespace levattn::cuda::hopper::split {
 

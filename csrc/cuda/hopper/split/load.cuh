@@ -16,8 +16,8 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const Span* spans = Pass::kOwnsQueries ? p.call.plan.q_spans : p.call.plan.kv_spans;
   const Hull hull = gather_spans(spans + int64_t{own.batch} * length, length, own.position, kRows);
 
-  // The stats load from a multiple of 16 bytes. Rows that see nothing get one masked tile.
-  const int first = hull.empty() ? 0 : hull.begin / 4 * 4;
+  // The stats come in blocks of 16. Rows that see nothing get one masked tile.
+  const int first = hull.empty() ? 0 : hull.begin / 16 * 16;
   const int tiles = max(1, ceil_div(hull.end - first, Pass::kStreamed));
   if (Pass::kOwnsQueries) return {own, {own.batch, first, own.head / group}, tiles, 1};
   return {own, {own.batch, first, own.head * group}, tiles, group};
@@ -67,9 +67,6 @@ LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared, const CUtensor
       // Neighbours then stream the same tiles at the same time, and share them in L2.
       if (step == max(steps - 2, 0)) shared.item_ring.release_alone(item_at);
       const Origin origin = item.template at<Pass>(step / item.heads, step % item.heads);
-#ifndef NOPREFETCH
-      prefetch_tile<TileType>(map, origin);
-#endif
       auto& stats = shared.stats[at.slot()];
       Barrier& loaded = ring.claim(at);
       load_tile(tiles[at.slot()], map, origin, loaded, kWithStats ? sizeof(stats) : 0);

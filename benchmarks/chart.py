@@ -1,0 +1,41 @@
+"""Draws the chart of docs/performance.md from the results of `attention.py`. Needs matplotlib.
+
+python benchmarks/chart.py docs/performance.json docs/performance.svg
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+BARS = {
+    "flash": ("levattn flash", "#d1495b"),
+    "fa3": ("FlashAttention-3 (best case)", "#00798c"),
+    "cudnn-best": ("cuDNN (best case)", "#66a182"),
+    "stock": ("stock Levanter", "#8d96a3"),
+}
+
+
+def draw(report: dict, target: Path) -> None:
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "levattn", "font.size": 9}
+    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
+    workloads, width = report["workloads"], 0.8 / len(BARS)
+    for index, (name, (label, colour)) in enumerate(BARS.items()):
+        rates = {
+            place + (index + 0.5) * width - 0.4: w["flops"] / w["contenders"][name]["ms"] / 1e9
+            for place, w in enumerate(workloads.values())
+            if name in w["contenders"]
+        }
+        bars = axes.bar(list(rates), list(rates.values()), width, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
+    axes.set_xticks(range(len(workloads)), [name.replace("-", "\n", 1) for name in workloads])
+    axes.set_ylabel("useful TFLOP/s")
+    axes.set_title(f"Forward + backward on an {report['device']} (higher is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(target, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

@@ -1,0 +1,96 @@
+// Chooses between the two forms of the backward pass, and runs the passes around them.
+//
+// The faster form gives a block one head's keys, and adds up dq, and dk and dv within a group, with
+// atomics. The other loops over the group and leaves dq to a kernel of its own. That one is
+// deterministic, and the only one with room for head sizes above 128.
+#include "cuda/ampere/gradients.cuh"
+#include "cuda/launch.h"
+#include "cuda/query_stats.cuh"
+#include "cuda/variants.cuh"
+
+namespace levattn::cuda::ampere {
+namespace {
+
+constexpr int kRoundingWarps = 8;
+
+// A warp takes 16 rows of one head.
+template <class T>
+__global__ void __launch_bounds__(32 * kRoundingWarps)
+    round_sums(FloatSums sums, Array result, float factor) {
+  const int64_t strip = int64_t{blockIdx.x} * kRoundingWarps + warp_index();
+  const int64_t head = strip / sums.rows;
+  const Origin at{static_cast<int>(head / sums.heads), static_cast<int>(strip % sums.rows * 16),
+                  static_cast<int>(head % sums.heads)};
+  if (at.batch >= result.batch) return;
+  const float* in = sums.data + strip * sums.columns * FloatSums::kSquare + lane_index();
+  for (int first = 0; first < sums.columns; first += 4) {
+    Fragment<64> rows;
+    LEVATTN_UNROLLED(i, rows.kSize) {
+      rows.x[i] = first + i / 8 < sums.columns ? in[first * FloatSums::kSquare + 32 * i] : 0.f;
+    }
+    store_rows<T>(result, at, rows, factor, 16 * first);
+  }
+}
+
+template <class T>
+void launch_rounding(const FloatSums& sums, const Array& result, float factor, cudaStream_t stream) {
+  if (!sums.data) return;
+  const int64_t strips = int64_t{result.batch} * sums.heads * sums.rows;
+  round_sums<T><<<checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps, 0, stream>>>(
+      sums, result, factor);
+  check(cudaGetLastError(), "launching the rounding of a gradient");
+}
+
+// Gives sums to the gradients that need them, and returns their bytes.
+size_t carve(Backward& backward, const Shape& s, bool deterministic, void* workspace) {
+  size_t bytes = 0;
+  const auto take = [&](const Array& array) {
+    const auto sums = FloatSums::like(
+        array, reinterpret_cast<float*>(reinterpret_cast<uintptr_t>(workspace) + bytes));
+    bytes += sums.floats(s.batch) * sizeof(float);
+    return sums;
+  };
+  if (deterministic || s.head_size > 128 || s.value_size > 128) return 0;
+  backward.dq_sums = take(like_q(s, nullptr));
+  if (s.heads > s.kv_heads) {
+    backward.dk_sums = take(like_k(s, nullptr));
+    backward.dv_sums = take(like_v(s, nullptr));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+size_t backward_workspace_bytes(const Shape& shape, bool deterministic) {
+  Backward unused;
+  return carve(unused, shape, deterministic, nullptr);
+}
+
+void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
+              cudaStream_t stream) {
+  const Shape& s = call.shape;
+  Backward b{.call = call,
+             .q = like_q(s, call.q),
+             .k = like_k(s, call.k),
+             .v = like_v(s, call.v),
+             .d_out = like_out(s, arrays.d_out),
+             .dq = like_q(s, arrays.dq),
+             .dk = like_k(s, arrays.dk),
+             .dv = like_v(s, arrays.dv),
+             .stats = arrays.stats,
+             .scale = LogitScale::of(call)};
+  if (const size_t bytes = carve(b, s, deterministic, workspace)) {
+    check(cudaMemsetAsync(workspace, 0, bytes, stream), "clearing the gradients' sums");
+  }
+  with_variant(call, [&]<class Variant>(Variant) {
+    using T = typename Variant::T;
+    launch_query_stats<T>(s, arrays, stream);
+    launch_key_gradients(b, stream);
+    if (!b.dq_sums.data) launch_query_gradients(b, stream);
+    launch_rounding<T>(b.dq_sums, b.dq, call.scale, stream);
+    launch_rounding<T>(b.dk_sums, b.dk, call.scale, stream);
+    launch_rounding<T>(b.dv_sums, b.dv, call.dropout_gain, stream);
+  });
+}
+
+}  // namespace levattn::cuda::ampere

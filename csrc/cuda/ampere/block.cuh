@@ -1,0 +1,70 @@
+// What the Ampere kernels have in common: one block for each tile of rows, whose threads all load
+// and all compute.
+#pragma once
+
+#include "cuda/array.cuh"
+#include "cuda/section_order.cuh"
+#include "cuda/tile.cuh"
+#include "cuda/variants.cuh"
+
+namespace levattn::cuda::ampere {
+
+// The least that any of these GPUs gives a block: sm_86, sm_89 and sm_120.
+inline constexpr int kMaxSharedBytes = 99 * 1024;
+
+template <class Shared>
+LEVATTN_INLINE Shared& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+template <class Shared, class Params>
+void launch_blocks(void (*kernel)(Params), int threads, const Params& params, cudaStream_t stream) {
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+        "reserving shared memory");
+  kernel<<<params.order.count(), threads, sizeof(Shared), stream>>>(params);
+  check(cudaGetLastError(), "launching an attention kernel");
+}
+
+// For blocks that own a tile of queries.
+inline SectionOrder query_order(const Shape& s, int rows) {
+  return SectionOrder::within_cache(int64_t{s.batch} * s.heads, ceil_div(s.q_len, rows),
+                                    s.heads / s.kv_heads,
+                                    int64_t{s.kv_len} * (s.head_size + s.value_size) * 2);
+}
+
+// Under a causal mask the last queries have the most work, so they go first.
+LEVATTN_INLINE Origin own_queries(const SectionOrder& order, int heads, int rows) {
+  const auto [lane, rank] = order.item(blockIdx.x);
+  return {lane / heads, (order.tiles - 1 - rank) * rows, lane % heads};
+}
+
+// Starts a copy of 16 bytes, or fills them with zeros.
+LEVATTN_INLINE void copy_chunk(uint32_t target, const void* source, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+
+// Starts loading a tile, with zeros past the array's edges.
+template <int kThreads, class TileType>
+LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at) {
+  constexpr int kChunks = TileType::kColumns / 8, kRowsAtOnce = kThreads / kChunks;
+  const int row = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
+  const int rows_left = 8 * chunk < array.size ? array.length - at.position - row : 0;
+  const uint16_t* source = array.row({at.batch, at.position + row, at.head}) + 8 * chunk;
+  LEVATTN_UNROLLED(i, TileType::kRows / kRowsAtOnce) {
+    const int down = i * kRowsAtOnce, swizzled = (chunk ^ (row + down)) % 8;
+    copy_chunk(tile.address(chunk / 8, row + down) + 16 * swizzled, source, down < rows_left);
+    source += kRowsAtOnce * array.row_stride();
+  }
+}
+
+// After this all loads so far are visible, and no warp still reads what the next ones overwrite.
+LEVATTN_INLINE void await_loads() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+}  // namespace levattn::cuda::ampere

@@ -1,0 +1,24 @@
+// The kernels of the backward pass, and what they all take.
+#pragma once
+
+#include "cuda/ampere/float_sums.cuh"
+#include "cuda/softmax.cuh"
+
+namespace levattn::cuda::ampere {
+
+struct Backward {
+  Call call;
+  Array q, k, v, d_out, dq, dk, dv;
+  const float* stats;
+  LogitScale scale;
+  // A gradient that has sums is added to them by many blocks, in no fixed order.
+  FloatSums dq_sums, dk_sums, dv_sums;
+};
+
+// dk and dv, and dq too if it has sums.
+void launch_key_gradients(const Backward& backward, cudaStream_t stream);
+
+// dq alone, by the block that owns the queries.
+void launch_query_gradients(const Backward& backward, cudaStream_t stream);
+
+}  // namespace levattn::cuda::ampere

@@ -1,0 +1,228 @@
+// The backward kernel in which a block owns 128 keys, and each warp 16 of them. Scores are computed
+// with the keys as rows, so the weights and their gradient stay in registers for dk and dv. Only ds
+// goes through shared memory, for dq, which is computed a step late so that a step needs one barrier.
+#include "cuda/ampere/block.cuh"
+#include "cuda/ampere/gradients.cuh"
+#include "cuda/ampere/product.cuh"
+#include "cuda/score_gradient.cuh"
+
+namespace levattn::cuda::ampere {
+namespace key_pass {
+
+constexpr int kWarps = 8, kThreads = 32 * kWarps, kKeys = kWarps * kWarpRows;
+
+template <int kSize, bool kWithDk, bool kWithDv>
+struct Tiling {
+  static constexpr int kHeadSize = kSize, kValueSize = kSize;
+  static constexpr int kQueries = 4096 / kSize;  // 32 x 16 of a dq tile for each warp
+  static constexpr bool kDk = kWithDk, kDv = kWithDv, kDq = kDk && kDv;
+};
+
+using Size64 = Tiling<64, true, true>;
+using Size128 = Tiling<128, true, true>;
+// One gradient fills the registers.
+using Size256Dk = Tiling<256, true, false>;
+using Size256Dv = Tiling<256, false, true>;
+
+struct Params : Backward {
+  int block_heads;  // the query heads that one block takes: one, or the whole group
+  SectionOrder order;
+};
+
+template <class Tiles>
+struct Shared {
+  Tile<kKeys, Tiles::kHeadSize> k;
+  Tile<Tiles::kQueries, Tiles::kHeadSize> q[2], d_out[2];
+  ColumnStats<Tiles::kQueries> stats[2];
+  // Squares of 16 keys by 16 queries, each as the four quarters that `ldmatrix` transposes.
+  uint32_t ds[Tiles::kDq ? 2 : 1][Tiles::kDq ? kWarps : 1][Tiles::kQueries / 16][4][32];
+};
+
+// A warp's 16 values. They live in registers, as shared memory has no room for them.
+template <int kSize>
+struct OwnValues {
+  Operand squares[kSize / 16];
+
+  LEVATTN_INLINE void load(const Array& v, Origin at) {
+    LEVATTN_UNROLLED(r, 2) {
+      const int key = at.position + fragment_row(r);
+      const auto* row = reinterpret_cast<const uint32_t*>(v.row({at.batch, key, at.head}));
+      LEVATTN_UNROLLED(i, kSize / 8) {
+        const bool real = key < v.length && 8 * i < v.size;
+        squares[i / 2].x[i % 2 * 2 + r] = real ? row[4 * i + lane_index() % 4] : 0;
+      }
+    }
+  }
+  LEVATTN_INLINE Operand at(int, int column) const { return squares[column]; }
+};
+
+template <class Tiles, class Variant>
+class Block {
+  using T = typename Variant::T;
+  static constexpr int kQueries = Tiles::kQueries, kSize = Tiles::kHeadSize;
+  using Packed = PackedFragment<T, kQueries>;
+
+ public:
+  LEVATTN_INLINE explicit Block(const Params& params)
+      : p_(params), shared_(shared_memory<Shared<Tiles>>()), warp_(warp_index()) {
+    const Shape& shape = p_.call.shape;
+    const auto [lane, tile] = p_.order.item(blockIdx.x);
+    const int lanes_per_row = shape.heads / p_.block_heads;
+    first_head_ = lane % lanes_per_row * p_.block_heads;
+    keys_ = {lane / lanes_per_row, tile * kKeys, first_head_ / (shape.heads / shape.kv_heads)};
+  }
+
+  LEVATTN_INLINE void run() {
+    const Plan& plan = p_.call.plan;
+    const int kv_len = p_.call.shape.kv_len;
+    const Hull queries =
+        gather_spans(plan.kv_spans + int64_t{keys_.batch} * kv_len, kv_len, keys_.position, kKeys);
+    mask_ = RowMask::read(plan.kv_spans, kv_len, plan.scattered, keys_.batch, key());
+    dk_[0].clear();
+    dv_[0].clear();
+    if (!queries.empty()) visit(queries);
+    if constexpr (Tiles::kDk) finish(dk_[0], p_.dk, p_.dk_sums, p_.call.scale);
+    if constexpr (Tiles::kDv) finish(dv_[0], p_.dv, p_.dv_sums, p_.call.dropout_gain);
+  }
+
+ private:
+  // Last to first, so that under a causal mask neighbouring blocks share their reads in L2.
+  LEVATTN_INLINE void visit(Hull queries) {
+    Origin at{keys_.batch, (queries.end - 1) / kQueries * kQueries, first_head_}, before = at;
+    load_tile<kThreads>(shared_.k, p_.k, keys_);
+    load_queries(0, at);
+    if constexpr (Tiles::kDk) values_.load(p_.v, own_keys());
+
+    for (int step = 0;; ++step) {
+      const bool done = at.position + kQueries <= queries.begin;
+      Origin next = at;
+      if (++next.head == first_head_ + p_.block_heads) {
+        next = {at.batch, at.position - kQueries, first_head_};
+      }
+      await_loads();
+      if (next.position + kQueries > queries.begin) load_queries(~step & 1, next);
+      if constexpr (Tiles::kDq) {
+        if (p_.dq_sums.data && step > 0) add_dq(~step & 1, before);
+      }
+      if (done) return;
+      take_step(step & 1, at);
+      before = at;
+      at = next;
+    }
+  }
+
+  LEVATTN_INLINE void load_queries(int slot, Origin at) {
+    load_tile<kThreads>(shared_.q[slot], p_.q, at);
+    load_tile<kThreads>(shared_.d_out[slot], p_.d_out, at);
+    constexpr int kChunks = kQueries / 4;
+    if (threadIdx.x < 2 * kChunks) {
+      const Shape& shape = p_.call.shape;
+      const float* row = p_.stats + stats_offset(shape, at.batch, at.head) +
+                         threadIdx.x / kChunks * padded_length(shape.q_len);
+      copy_chunk(shared_address(&shared_.stats[slot]) + 16 * threadIdx.x,
+                 row + at.position + threadIdx.x % kChunks * 4);
+    }
+  }
+
+  LEVATTN_INLINE void take_step(int slot, Origin at) {
+    if (!mask_.reaches(at.position, kQueries)) return share_ds(slot, Packed{});
+    using Stats = typename ColumnStats<kQueries>::template View<0, 0>;
+    const auto gradient = score_gradient<Variant::kExtras>(
+        p_.call, p_.scale, mask_, at.position,
+        [&] { return TilePlace<false>{at.batch, at.head, key()}; },
+        Stats(shared_.stats[slot], mask_.column));
+
+    Fragment<kQueries> s[1], dp[1];
+    Packed weights[1], ds[1];
+    dots<T>(s, left_operands(shared_.k, warp_ * kWarpRows), shared_.q[slot]);
+    if constexpr (Tiles::kDk) {
+      gradient.compute(s[0], dp[0], [&] { dots<T>(dp, values_, shared_.d_out[slot]); });
+      ds[0].pack(dp[0].x);
+    } else {
+      gradient.compute_weights(s[0]);
+    }
+    if constexpr (Tiles::kDv) {
+      weights[0].pack(s[0].x);
+      add_weighted(dv_, weights, shared_.d_out[slot]);
+    }
+    if constexpr (Tiles::kDk) {
+      add_weighted(dk_, ds, shared_.q[slot]);
+      share_ds(slot, ds[0]);
+    }
+  }
+
+  // Transposing a square also swaps its second and third quarters.
+  LEVATTN_INLINE void share_ds(int slot, const Packed& ds) {
+    if (Tiles::kDq && p_.dq_sums.data) {
+      LEVATTN_UNROLLED(i, ds.kSize) {
+        shared_.ds[slot][warp_][i / 4][i % 2 * 2 + i / 2 % 2][lane_index()] = ds.x[i];
+      }
+    }
+  }
+
+  LEVATTN_INLINE void add_dq(int slot, Origin at) {
+    const int column = warp_ % (kSize / 16), first_square = warp_ / (kSize / 16) * 2;
+    const Operands<Role::kRightColumns, Tile<kKeys, kSize>> keys(shared_.k);
+    Fragment<16> dq[2] = {};
+    LEVATTN_UNROLLED(k, kWarps) {
+      const Operand right = keys.at(k, column);
+      LEVATTN_UNROLLED(m, 2) {
+        const uint32_t square = shared_address(shared_.ds[slot][k][first_square + m]);
+        multiply_add<T>(dq[m].x, load_operand<true>(square + 16 * lane_index()).x, right);
+      }
+    }
+    LEVATTN_UNROLLED(m, 2) {
+      p_.dq_sums.add({at.batch, at.position + 16 * (first_square + m), at.head}, dq[m], 16 * column);
+    }
+  }
+
+  LEVATTN_INLINE void finish(Fragment<kSize>& rows, const Array& array, const FloatSums& sums,
+                             float factor) const {
+    if (Tiles::kDq && sums.data) return sums.add(own_keys(), rows);
+    store_rows<T>(array, own_keys(), rows, factor);
+  }
+
+  LEVATTN_INLINE Origin own_keys() const {
+    return {keys_.batch, keys_.position + warp_ * kWarpRows, keys_.head};
+  }
+  LEVATTN_INLINE int key() const { return own_keys().position + fragment_row(0); }
+
+  const Params& p_;
+  Shared<Tiles>& shared_;
+  const int warp_;
+  Origin keys_;
+  int first_head_;
+  RowMask mask_;
+  OwnValues<kSize> values_;
+  Fragment<kSize> dk_[1], dv_[1];
+};
+
+template <class Tiles, class Variant>
+__global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Params params) {
+  Block<Tiles, Variant>(params).run();
+}
+
+template <class Tiles>
+void launch(const Params& params, cudaStream_t stream) {
+  with_variant(params.call, [&]<class Variant>(Variant) {
+    launch_blocks<Shared<Tiles>>(kernel<Tiles, Variant>, kThreads, params, stream);
+  });
+}
+
+}  // namespace key_pass
+
+void launch_key_gradients(const Backward& backward, cudaStream_t stream) {
+  using namespace key_pass;
+  const Shape& s = backward.call.shape;
+  const int heads = backward.dk_sums.data ? 1 : s.heads / s.kv_heads;
+  const int64_t streamed_bytes = int64_t{s.q_len} * heads * (s.head_size + s.value_size) * 2;
+  const Params params{backward, heads,
+                      SectionOrder::within_cache(int64_t{s.batch} * s.heads / heads,
+                                                 ceil_div(s.kv_len, kKeys), 1, streamed_bytes)};
+  if (fits<Size64>(s)) return launch<Size64>(params, stream);
+  if (fits<Size128>(s)) return launch<Size128>(params, stream);
+  launch<Size256Dk>(params, stream);
+  launch<Size256Dv>(params, stream);
+}
+
+}  // namespace levattn::cuda::ampere

@@ -1,0 +1,54 @@
+// A block's tile of queries, for the two kernels that stream keys past one.
+#pragma once
+
+#include "cuda/ampere/block.cuh"
+#include "cuda/mask.cuh"
+
+namespace levattn::cuda::ampere {
+
+template <int kSize, int kWarpCount, int kStackCount, int kKeyCount>
+struct QueryTiling {
+  static constexpr int kHeadSize = kSize, kValueSize = kSize;
+  static constexpr int kThreads = 32 * kWarpCount, kStack = kStackCount;
+  static constexpr int kRows = kWarpCount * kStack * kWarpRows, kKeys = kKeyCount;
+  using Queries = Tile<kRows, kSize>;
+  using Keys = Tile<kKeys, kSize>;
+};
+
+template <class Tiles>
+struct QueryRows {
+  Origin block;
+  int key_head, first_row;  // the warp's, within the tile
+  Hull keys;
+  RowMask masks[Tiles::kStack];
+
+  LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order)
+      : block(own_queries(order, call.shape.heads, Tiles::kRows)),
+        key_head(block.head / (call.shape.heads / call.shape.kv_heads)),
+        first_row(warp_index() * Tiles::kStack * kWarpRows) {
+    const Plan& plan = call.plan;
+    const int q_len = call.shape.q_len;
+    keys = gather_spans(plan.q_spans + int64_t{block.batch} * q_len, q_len, block.position,
+                        Tiles::kRows);
+    if (keys.empty()) keys = {0, 0};
+    LEVATTN_UNROLLED(m, Tiles::kStack) {
+      masks[m] = RowMask::read(plan.q_spans, q_len, plan.scattered, block.batch, query(m));
+    }
+  }
+
+  // Where fragment m starts, and this thread's first query in it.
+  LEVATTN_INLINE Origin fragment(int m) const {
+    return {block.batch, block.position + first_row + m * kWarpRows, block.head};
+  }
+  LEVATTN_INLINE int query(int m) const { return fragment(m).position + fragment_row(0); }
+  LEVATTN_INLINE Origin keys_from(int key) const { return {block.batch, key, key_head}; }
+
+  // Whether the warp has any work in this tile of keys.
+  LEVATTN_INLINE bool reach(int key) const {
+    bool any = false;
+    LEVATTN_UNROLLED(m, Tiles::kStack) any |= masks[m].reaches(key, Tiles::kKeys);
+    return any;
+  }
+};
+
+}  // namespace levattn::cuda::ampere
