@@ -1,5 +1,6 @@
 # Builds levattn._native. Each switch is a define (-DNAME=...) or an environment variable:
 #   LEVATTN_CUDA=AUTO|ON|OFF   build the GPU kernels if nvcc is found, or fail without it, or never
+#   LEVATTN_CUDA=WHEELS        build them with the nvcc of NVIDIA's wheels
 #   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for; 90a adds the Hopper kernels
 cmake_minimum_required(VERSION 3.26)
 project(levattn LANGUAGES CXX)
@@ -28,11 +29,14 @@ if(NOT DEFINED LEVATTN_CUDA)
   set(LEVATTN_CUDA "$ENV{LEVATTN_CUDA}")
 endif()
 string(TOUPPER "${LEVATTN_CUDA}" cuda)
-if(NOT cuda MATCHES "^(AUTO|ON|OFF|)$")
-  message(FATAL_ERROR "LEVATTN_CUDA is '${LEVATTN_CUDA}'. Fix: set it to AUTO, ON or OFF.")
+if(NOT cuda MATCHES "^(AUTO|ON|OFF|WHEELS|)$")
+  message(FATAL_ERROR "LEVATTN_CUDA is '${LEVATTN_CUDA}'. Fix: set it to AUTO, ON, OFF or WHEELS.")
 endif()
 
 if(NOT cuda STREQUAL "OFF")
+  if(cuda STREQUAL "WHEELS")
+    include(csrc/cuda/nvcc_wheel.cmake)
+  endif()
   include(CheckLanguage)
   if(NOT CMAKE_CUDA_COMPILER)
     unset(CMAKE_CUDA_COMPILER CACHE)  # look again: nvcc may have been installed since
@@ -42,7 +46,7 @@ if(NOT cuda STREQUAL "OFF")
     include(csrc/cuda/kernels.cmake)
   elseif(cuda STREQUAL "ON")
     message(FATAL_ERROR "LEVATTN_CUDA is ON, but no working nvcc was found. "
-                        "Fix: put nvcc on PATH or name it in CUDACXX.")
+                        "Fix: put nvcc on PATH, name it in CUDACXX, or set LEVATTN_CUDA=WHEELS.")
   else()
     message(WARNING "No working nvcc was found, so levattn is built without its GPU kernels.")
   endif()
