@@ -41,7 +41,8 @@ Shape read_shape(const CallBuffers& b) {
   s.kv_heads = axis(b.k, "k", -2);
   s.value_size = axis(b.v, "v", -1);
   s.batch = checked_size(b.q.element_count() / s.q_len / s.heads / s.head_size, "q");
-  if (s.heads % s.kv_heads) reject(s.heads, " heads do not divide among ", s.kv_heads, " key heads");
+  if (s.heads % s.kv_heads)
+    reject(s.heads, " heads do not divide among ", s.kv_heads, " key heads");
   return s;
 }
 

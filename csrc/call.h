@@ -51,8 +51,8 @@ struct BackwardArrays {
   const void *out, *d_out;
   const float* lse;
   void *dq, *dk, *dv;
-  // [batch, heads, 2, padded_length(q_len)]: lse, then delta = sum(out * d_out). The caller gets
-  // the sinks' gradient from it.
+  // [batch, heads, 2, padded_length(q_len)]: lse, then delta = sum(out * d_out). The order of the
+  // queries is the kernel's own. The caller gets the sinks' gradient from it.
   float* stats;
 };
 

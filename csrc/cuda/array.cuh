@@ -44,7 +44,9 @@ LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& 
   const bool odd = lane_index() % 2;
   const int column = first_column + lane_index() % 4 / 2 * 4 + odd * 8;
   LEVATTN_UNROLLED(r, 2) {
-    const auto pair = [&](int c) { return pack_pair<T>(rows(r, c) * factor, rows(r, c + 1) * factor); };
+    const auto pair = [&](int c) {
+      return pack_pair<T>(rows(r, c) * factor, rows(r, c + 1) * factor);
+    };
     const int position = at.position + fragment_row(r);
     const int columns_left = position < array.length ? array.size - column : 0;
     uint16_t* out = array.row({at.batch, position, at.head}) + column;
@@ -52,9 +54,11 @@ LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& 
       const uint32_t low = pair(4 * i), high = pair(4 * i + 2);
       const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
       // As a predicate: the compiler would put a branch around each store.
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(out + 16 * i),
-                   "r"(odd ? other : low), "r"(odd ? high : other), "r"(16 * i), "r"(columns_left)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(
+              out + 16 * i),
+          "r"(odd ? other : low), "r"(odd ? high : other), "r"(16 * i), "r"(columns_left)
+          : "memory");
     }
   }
 }

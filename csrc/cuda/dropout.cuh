@@ -22,7 +22,8 @@ class Dropout {
 
   // Zeroes the dropped weights in row r of a tile whose rows are queries.
   template <class T, int kWidth>
-  LEVATTN_INLINE void apply(PackedFragment<T, kWidth>& weights, int r, int query, int first_key) const {
+  LEVATTN_INLINE void apply(PackedFragment<T, kWidth>& weights, int r, int query,
+                            int first_key) const {
     LEVATTN_UNROLLED(c, Fragment<kWidth>::kColumns) {
       if (!keeps(query, first_key + fragment_column(c))) weights.zero(r, c);
     }

@@ -38,7 +38,8 @@ struct Ampere {
 struct Hopper {
   static void forward(const Call& call, const ForwardArrays& arrays, In workspace,
                       cudaStream_t stream) {
-    hopper::forward(call, arrays, workspace_data(workspace, hopper::kForwardWorkspaceBytes), stream);
+    hopper::forward(call, arrays, workspace_data(workspace, hopper::kForwardWorkspaceBytes),
+                    stream);
   }
   static void backward(const Call& call, const BackwardArrays& arrays, bool deterministic,
                        In workspace, cudaStream_t stream) {
@@ -89,7 +90,7 @@ ffi::Error run_backward(cudaStream_t stream, CallAttributes attributes, In q, In
         read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
     check_supported(call);
     Family::backward(call, read_backward_arrays(call, {out, d_out, lse, *dq, *dk, *dv, *stats}),
- deterministic, *workspace, stream);
+                     deterministic, *workspace, stream);
   });
 }
 
@@ -143,11 +144,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_plan, run_plan,
                                   .Ret<In>(),  // workspace
                               {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_forward, run_forward<Ampere>, bind_forward(), {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_backward, run_backward<Ampere>, bind_backward(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_forward, run_forward<Ampere>, bind_forward(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_backward, run_backward<Ampere>, bind_backward(),
+                              {ffi::Traits::kCmdBufferCompatible});
 #ifdef LEVATTN_HOPPER
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_forward, run_forward<Hopper>, bind_forward(), {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_backward, run_backward<Hopper>, bind_backward(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_forward, run_forward<Hopper>, bind_forward(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_backward, run_backward<Hopper>, bind_backward(),
+                              {ffi::Traits::kCmdBufferCompatible});
 #endif
 
 }  // namespace levattn::cuda

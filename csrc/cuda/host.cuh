@@ -8,16 +8,6 @@
 #include <stdexcept>
 #include <string>
 
-#ifdef DEV
-#include <cstdlib>
-#define TUNE(name, value) (getenv(#name) ? atof(getenv(#name)) : value)
-#else
-#define TUNE(name, value) value
-#endif
-#ifndef MOVER_REGS
-#define MOVER_REGS 24
-#endif
-
 namespace levattn::cuda {
 
 template <class Int>

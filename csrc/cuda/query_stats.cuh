@@ -55,7 +55,8 @@ class QueryStats {
     }
     if (lane >= kHeads || first_head + lane >= shape_.heads) return;
     const int64_t row = batch * shape_.heads + first_head + lane;
-    float* stats = arrays_.stats + stats_offset(shape_, batch, first_head + lane) + stats_place(position);
+    float* stats =
+        arrays_.stats + stats_offset(shape_, batch, first_head + lane) + stats_place(position);
     stats[0] = real ? arrays_.lse[row * shape_.q_len + position] : INFINITY;
     stats[padded_length(shape_.q_len)] = delta;
   }
@@ -90,7 +91,8 @@ static __global__ void __launch_bounds__(kStatsThreads)
 }
 
 template <class T>
-static void launch_query_stats(const Shape& shape, const BackwardArrays& arrays, cudaStream_t stream) {
+static void launch_query_stats(const Shape& shape, const BackwardArrays& arrays,
+                               cudaStream_t stream) {
   const QueryStats stats(shape, arrays);
   query_stats<T><<<stats.blocks(), kStatsThreads, 0, stream>>>(stats);
 }

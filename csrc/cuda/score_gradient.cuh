@@ -3,8 +3,8 @@
 
 #include "cuda/dropout.cuh"
 #include "cuda/mask.cuh"
-#include "cuda/softmax.cuh"
 #include "cuda/query_stats.cuh"
+#include "cuda/softmax.cuh"
 
 namespace levattn::cuda {
 
@@ -76,7 +76,8 @@ struct TilePlace {
 #pragma unroll 4
     for (int c = 0; c < columns; ++c) {
       const int own = row + 8 * r, other = first_column + fragment_column(c);
-      bits |= uint32_t{kRowsAreQueries ? dropout.keeps(own, other) : dropout.keeps(other, own)} << c;
+      bits |= uint32_t{kRowsAreQueries ? dropout.keeps(own, other) : dropout.keeps(other, own)}
+              << c;
     }
     return bits;
   }
@@ -142,7 +143,8 @@ struct ScoreGradient {
   }
 
   LEVATTN_INLINE void draw(uint32_t (&kept)[2], int columns) const {
-    LEVATTN_UNROLLED(r, 2) kept[r] = call.dropout_seeds ? place().kept(call, r, first_column, columns) : 0;
+    LEVATTN_UNROLLED(r, 2)
+    kept[r] = call.dropout_seeds ? place().kept(call, r, first_column, columns) : 0;
   }
 
   template <class Scores>
@@ -157,7 +159,8 @@ struct ScoreGradient {
 template <bool kExtras, class Place, class Stats>
 LEVATTN_INLINE ScoreGradient<kExtras, Place, Stats> score_gradient(const Call& call,
                                                                    const LogitScale& scale,
-                                                                   const RowMask& mask, int first_column, Place place,
+                                                                   const RowMask& mask,
+                                                                   int first_column, Place place,
                                                                    Stats stats) {
   return {call, scale, mask, first_column, place, stats};
 }

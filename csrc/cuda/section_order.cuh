@@ -16,7 +16,7 @@ struct SectionOrder {
 
   // The widest sections whose streamed inputs stay in L2, if each `sharers` lanes stream `bytes`.
   static SectionOrder within_cache(int64_t lanes, int tiles, int sharers, int64_t bytes) {
-    const int64_t kCacheBytes = TUNE(CACHE_MB, 16) * (1 << 20);
+    constexpr int64_t kCacheBytes = 16 << 20;
     checked_count(lanes * tiles);
     const int64_t width = sharers * std::max<int64_t>(kCacheBytes / bytes, 1);
     return {static_cast<int>(lanes), tiles, static_cast<int>(std::min(width, lanes))};

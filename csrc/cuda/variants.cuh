@@ -17,15 +17,14 @@ struct Variant {
 template <class Launch>
 void with_variant(const Call& call, Launch launch) {
   const bool extras = call.soft_cap > 0 || call.dropout_seeds;
-#ifndef DEV
   if (call.dtype == Dtype::kFloat16) {
     return extras ? launch(Variant<__half, true>{}) : launch(Variant<__half, false>{});
   }
-#endif
   return extras ? launch(Variant<__nv_bfloat16, true>{}) : launch(Variant<__nv_bfloat16, false>{});
 }
 
-// Whether a kernel built for these tiles holds the call. Smaller heads are padded with zeros as they load.
+// Whether a kernel built for these tiles holds the call. Smaller heads are padded with zeros as
+// they load.
 template <class Tiles>
 bool fits(const Shape& shape) {
   return shape.head_size <= Tiles::kHeadSize && shape.value_size <= Tiles::kValueSize;

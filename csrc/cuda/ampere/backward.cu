@@ -33,11 +33,13 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
 }
 
 template <class T>
-void launch_rounding(const FloatSums& sums, const Array& result, float factor, cudaStream_t stream) {
+void launch_rounding(const FloatSums& sums, const Array& result, float factor,
+                     cudaStream_t stream) {
   if (!sums.data) return;
   const int64_t strips = int64_t{result.batch} * sums.heads * sums.rows;
-  round_sums<T><<<checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps, 0, stream>>>(
-      sums, result, factor);
+  round_sums<T>
+      <<<checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps, 0, stream>>>(
+          sums, result, factor);
   check(cudaGetLastError(), "launching the rounding of a gradient");
 }
 

@@ -1,5 +1,6 @@
 // The forward pass. Keys and values have one buffer each, and one loads while the other is in use.
-// That leaves room for a second block on the SM, whose products fill the time of this one's softmax.
+// That leaves room for a second block on the SM, whose products fill the time of this one's
+// softmax.
 #include "cuda/ampere/product.cuh"
 #include "cuda/ampere/query_rows.cuh"
 #include "cuda/dropout.cuh"
@@ -10,10 +11,7 @@ namespace levattn::cuda::ampere {
 namespace forward_pass {
 
 using Size64 = QueryTiling<64, 4, 2, 64>;
-#ifndef FK
-#define FK 64
-#endif
-using Size128 = QueryTiling<128, 4, 2, FK>;
+using Size128 = QueryTiling<128, 4, 2, 64>;
 using Size256 = QueryTiling<256, 8, 1, 32>;
 
 struct Params {

@@ -1,6 +1,7 @@
 // The backward kernel in which a block owns 128 keys, and each warp 16 of them. Scores are computed
 // with the keys as rows, so the weights and their gradient stay in registers for dk and dv. Only ds
-// goes through shared memory, for dq, which is computed a step late so that a step needs one barrier.
+// goes through shared memory, for dq, which is computed a step late so that a step needs one
+// barrier.
 #include "cuda/ampere/block.cuh"
 #include "cuda/ampere/gradients.cuh"
 #include "cuda/ampere/product.cuh"
@@ -14,7 +15,7 @@ constexpr int kWarps = 8, kThreads = 32 * kWarps, kKeys = kWarps * kWarpRows;
 template <int kSize, bool kWithDk, bool kWithDv>
 struct Tiling {
   static constexpr int kHeadSize = kSize, kValueSize = kSize;
-  static constexpr int kQueries = 4096 / kSize;  // 32 x 16 of a dq tile for each warp
+  static constexpr int kQueries = 4096 / kSize;  // a dq tile is four squares of 32 x 32
   static constexpr bool kDk = kWithDk, kDv = kWithDv, kDq = kDk && kDv;
 };
 
@@ -160,19 +161,28 @@ class Block {
     }
   }
 
+  // Half of the warps take 32 x 32 of dq each, and the other half do in the next step. That reads a
+  // third less from shared memory than 32 x 16 for all of them would.
   LEVATTN_INLINE void add_dq(int slot, Origin at) {
-    const int column = warp_ % (kSize / 16), first_square = warp_ / (kSize / 16) * 2;
+    constexpr int kWide = 2, kAcross = kSize / 16 / kWide, kBusy = kWarps / kWide;
+    if (warp_ / kBusy != slot) return;
+    const int first_column = warp_ % kAcross * kWide, first_row = warp_ % kBusy / kAcross * 2;
     const Operands<Role::kRightColumns, Tile<kKeys, kSize>> keys(shared_.k);
-    Fragment<16> dq[2] = {};
+    Fragment<16 * kWide> dq[2] = {};
     LEVATTN_UNROLLED(k, kWarps) {
-      const Operand right = keys.at(k, column);
+      Operand ds[2];
       LEVATTN_UNROLLED(m, 2) {
-        const uint32_t square = shared_address(shared_.ds[slot][k][first_square + m]);
-        multiply_add<T>(dq[m].x, load_operand<true>(square + 16 * lane_index()).x, right);
+        ds[m] = load_operand<true>(shared_address(shared_.ds[slot][k][first_row + m]) +
+                                   16 * lane_index());
+      }
+      LEVATTN_UNROLLED(n, kWide) {
+        const Operand right = keys.at(k, first_column + n);
+        LEVATTN_UNROLLED(m, 2) multiply_add<T>(dq[m].x + 8 * n, ds[m].x, right);
       }
     }
     LEVATTN_UNROLLED(m, 2) {
-      p_.dq_sums.add({at.batch, at.position + 16 * (first_square + m), at.head}, dq[m], 16 * column);
+      p_.dq_sums.add({at.batch, at.position + 16 * (first_row + m), at.head}, dq[m],
+                     16 * first_column);
     }
   }
 

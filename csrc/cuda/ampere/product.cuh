@@ -58,10 +58,10 @@ class Operands {
 // Adds a product to 16 columns of a fragment.
 template <class T>
 LEVATTN_INLINE void multiply_add(float* sum, const uint32_t* left, const Operand& right) {
-#define LEVATTN_MMA(type)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                      \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                            \
+#define LEVATTN_MMA(type)                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                  \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right.x[2 * half]), \
         "r"(right.x[2 * half + 1]))
   LEVATTN_UNROLLED(half, 2) {

@@ -1,5 +1,5 @@
-// The backward kernel in which a block owns a tile of queries. It repeats two of the products of the
-// key kernel, and in return needs no atomics and no room beside dk and dv.
+// The backward kernel in which a block owns a tile of queries. It repeats two of the products of
+// the key kernel, and in return needs no atomics and no room beside dk and dv.
 #include "cuda/ampere/gradients.cuh"
 #include "cuda/ampere/product.cuh"
 #include "cuda/ampere/query_rows.cuh"
@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
     load_tile<kThreads>(shared.k, p.k, rows.keys_from(key));
     if (reached) dots<T>(dp, left_operands(shared.d_out, rows.first_row), shared.v);
     await_loads();
-    if (key + kKeys < rows.keys.end) load_tile<kThreads>(shared.v, p.v, rows.keys_from(key + kKeys));
+    if (key + kKeys < rows.keys.end)
+      load_tile<kThreads>(shared.v, p.v, rows.keys_from(key + kKeys));
     if (!reached) continue;
 
     dots<T>(s, left_operands(shared.q, rows.first_row), shared.k);

@@ -7,8 +7,8 @@ namespace levattn::cuda::hopper {
 
 inline constexpr int kWarpgroupThreads = 128;
 
-// Orders ordinary writes to shared memory before later reads by the tensor cores or the copy engine.
-// It covers this thread's writes, and those that a barrier has ordered before it.
+// Orders ordinary writes to shared memory before later reads by the tensor cores or the copy
+// engine. It covers this thread's writes, and those that a barrier has ordered before it.
 LEVATTN_INLINE void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -21,12 +21,12 @@ constexpr int block_threads(int computing_warpgroups) {
 // The movers give most of their registers to the warpgroups that compute.
 template <int kWarpgroups>
 LEVATTN_INLINE void become_mover() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWarpgroups == 2 ? MOVER_REGS : 32));
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWarpgroups == 2 ? 24 : 32));
 }
 
 template <int kWarpgroups>
 LEVATTN_INLINE void become_computer() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWarpgroups == 2 ? 252 - MOVER_REGS / 2 : 160));
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWarpgroups == 2 ? 240 : 160));
 }
 
 template <class Shared>
@@ -41,8 +41,8 @@ LEVATTN_INLINE Shared& initialised_shared_memory() {
   return shared;
 }
 
-// The next item's number, for a whole warp. A block's first item comes from the queue too, since the
-// block may start late: a collective may be holding its SM.
+// The next item's number, for a whole warp. A block's first item comes from the queue too, since
+// the block may start late: a collective may be holding its SM.
 LEVATTN_INLINE int claim_item(int* queue) {
   return uniform(lane_index() == 0 ? atomicAdd(queue, 1) : 0);
 }

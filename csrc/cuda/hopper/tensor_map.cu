@@ -1,8 +1,8 @@
 #include <cudaTypedefs.h>
 
 #include "cuda/hopper/tensor_map.cuh"
-#include "cuda/tile.cuh"
 #include "cuda/host.cuh"
+#include "cuda/tile.cuh"
 
 namespace levattn::cuda::hopper {
 namespace {
@@ -34,11 +34,10 @@ CUtensorMap tensor_map(const Array& array, int rows, int heads) {
              box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("the driver refused a tensor map for an array of shape [" +
-                             std::to_string(array.batch) + ", " + std::to_string(array.length) +
-                             ", " + std::to_string(array.heads) + ", " +
-                             std::to_string(array.size) + "]: CUDA error " +
-                             std::to_string(status));
+    throw std::runtime_error(
+        "the driver refused a tensor map for an array of shape [" + std::to_string(array.batch) +
+        ", " + std::to_string(array.length) + ", " + std::to_string(array.heads) + ", " +
+        std::to_string(array.size) + "]: CUDA error " + std::to_string(status));
   }
   return map;
 }

@@ -82,7 +82,9 @@ LEVATTN_INLINE void wgmma_registers(float* d, const uint32_t* left, uint64_t rig
 // clang-format on
 
 LEVATTN_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-LEVATTN_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+LEVATTN_INLINE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 LEVATTN_INLINE void wgmma_wait() {

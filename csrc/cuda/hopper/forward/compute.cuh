@@ -181,7 +181,8 @@ class Compute {
       publish_shared_writes();
       __syncwarp();
       if (elect_one()) {
-        LEVATTN_UNROLLED(i, staging.kPanels) store_panel(p_.out, rows, first + i, staging.address(i));
+        LEVATTN_UNROLLED(i, staging.kPanels)
+        store_panel(p_.out, rows, first + i, staging.address(i));
         commit_stores();
       }
     }

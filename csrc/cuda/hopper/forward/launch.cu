@@ -32,19 +32,18 @@ void launch(const Call& call, const ForwardArrays& arrays, int* queue, cudaStrea
   const Shape& s = call.shape;
   const int group = s.heads / s.kv_heads, bits = head_bits(group), heads = 1 << bits;
   const int64_t key_head_bytes = int64_t{s.kv_len} * (s.head_size + s.value_size) * 2;
-  const Params params{
-      .q = tensor_map(like_q(s, call.q), Tiles::kRows, heads),
-      .k = tensor_map(like_k(s, call.k), Tiles::kKeys),
-      .v = tensor_map(like_v(s, call.v), Tiles::kKeys),
-      .out = tensor_map(like_out(s, arrays.out), kWarpRows, heads),
-      .call = call,
-      .arrays = arrays,
-      .scale = LogitScale::of(call),
-      .head_bits = bits,
-      .order = SectionOrder::within_cache(int64_t{s.batch} * (s.heads / heads),
-                                          ceil_div(s.q_len, Tiles::kRows / heads), group / heads,
-                                          key_head_bytes),
-      .queue = queue};
+  const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kRows, heads),
+                      .k = tensor_map(like_k(s, call.k), Tiles::kKeys),
+                      .v = tensor_map(like_v(s, call.v), Tiles::kKeys),
+                      .out = tensor_map(like_out(s, arrays.out), kWarpRows, heads),
+                      .call = call,
+                      .arrays = arrays,
+                      .scale = LogitScale::of(call),
+                      .head_bits = bits,
+                      .order = SectionOrder::within_cache(int64_t{s.batch} * (s.heads / heads),
+                                                          ceil_div(s.q_len, Tiles::kRows / heads),
+                                                          group / heads, key_head_bytes),
+                      .queue = queue};
   with_variant(call, [&](auto variant) {
     launch_persistent<Shared<Tiles>>(kernel<Tiles, decltype(variant)>, Tiles::kWarpgroups,
                                      params.order.count(), params, stream);

@@ -9,24 +9,12 @@
 
 namespace levattn::cuda::hopper::fused {
 
-#ifndef PASS
-#define PASS 2
-#endif
-#ifndef HOLD
-#define HOLD 0
-#endif
-#ifndef PEEK
-#define PEEK 1
-#endif
-#ifndef AHEAD
-#define AHEAD 0
-#endif
 template <class Tiles, class Variant>
 class Compute {
   using T = typename Variant::T;
   using Memory = Shared<Tiles>;
   using Scores = Fragment<Tiles::kQueries>;
-  using Stats = typename ColumnStats<Tiles::kQueries>::template View<Variant::kExtras ? 0 : 4, AHEAD>;
+  using Stats = typename ColumnStats<Tiles::kQueries>::template View<Variant::kExtras ? 0 : 4, 0>;
   using Dq = Fragment<kPanelColumns>;
 
  public:
@@ -70,7 +58,7 @@ class Compute {
   LEVATTN_INLINE void next_step() {
     bool loaded;
     sum_products([&] {
-      loaded = PEEK && (shared_.q_ring.has(q_at_.next()) & shared_.d_out_ring.has(d_out_at_.next()));
+      loaded = shared_.q_ring.has(q_at_.next()) & shared_.d_out_ring.has(d_out_at_.next());
     });
     if (!loaded) await_queries();
     differentiate();
@@ -112,7 +100,7 @@ class Compute {
     publish_shared_writes();  // both halves of ds
     Dq dq;
     issue_dq(dq);
-    const bool buffer_free = HOLD == 1 || (PEEK && shared_.share_ready[share_at_.slot()].passed(share_at_.lap()));
+    const bool buffer_free = shared_.share_ready[share_at_.slot()].passed(share_at_.lap());
     issue_weighted_sum(dv_, weights_, shared_.d_out[d_out_at_.slot()]);
     issue_weighted_sum(dk_, ds_, shared_.q[q_at_.slot()]);
     await_products<2>(dq);
@@ -147,20 +135,10 @@ class Compute {
 
     Scores s, dp;
     issue_dots<T>(s, shared_.k[kv_at_.slot()], first_row(), shared_.q[q_at_.slot()]);
-    if (PASS == 2) turns_.pass();
+    turns_.pass();
     issue_dots<T>(dp, shared_.v[kv_at_.slot()], first_row(), shared_.d_out[d_out_at_.slot()]);
-    if (PASS == 3) turns_.pass();
     await_products<1>(s);
-    gradient.compute(s, dp, [&] {
-#if HOLD == 1
-      pin(s);
-      await_buffer();
-#elif HOLD == 2
-      pin(s);
-      shared_.q_ring.wait(q_at_);
-#endif
-      await_products<0>(dp);
-    });
+    gradient.compute(s, dp, [&] { await_products<0>(dp); });
     if (--steps_left_ == 0) shared_.v_ring.release(kv_at_);
     weights_.pack(s.x);
     ds_.pack(dp.x);
@@ -192,7 +170,9 @@ class Compute {
     }
   }
 
-  LEVATTN_INLINE void await_buffer() { shared_.share_ready[share_at_.slot()].wait(share_at_.lap()); }
+  LEVATTN_INLINE void await_buffer() {
+    shared_.share_ready[share_at_.slot()].wait(share_at_.lap());
+  }
 
   LEVATTN_INLINE void fill(float* values, Share share, float factor, int half = 0) {
     const int slot = share_at_.slot();

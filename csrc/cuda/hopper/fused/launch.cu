@@ -86,8 +86,7 @@ void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, 
                       .stats = arrays.stats,
                       .scale = LogitScale::of(call),
                       .work = carving.work,
-                      .deterministic = deterministic,
-                      .tune = {float(TUNE(MOST, 200)), float(TUNE(TAIL, 1)), float(TUNE(LAG, 2)), float(TUNE(DRIFT, 2))}};
+                      .deterministic = deterministic};
   const QueryStats stats(s, arrays);
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
 

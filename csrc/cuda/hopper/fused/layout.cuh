@@ -61,7 +61,6 @@ struct Params {
   LogitScale scale;
   Workspace work;
   bool deterministic;
-  float tune[4];
 };
 
 struct Item {

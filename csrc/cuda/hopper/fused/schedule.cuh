@@ -27,18 +27,18 @@ struct Schedule {
 
     // The longer items are, the later each starts after its neighbour. Past this length what they
     // share has left L2 by then.
-    const float kMostSteps = p.tune[0];
+    constexpr float kMostSteps = 200;
     int parts = 1;
     while (parts < group && (group % parts || mean_steps > kMostSteps * parts)) ++parts;
 
     // The last columns go one head at a time, so that no long item starts just before the end.
     // There are enough of them to keep the other blocks busy while the last long item runs.
     const float column_steps = mean_steps * p.work.key_tiles;
-    const int tail = fminf(columns, ceilf(p.tune[1] * gridDim.x * long_steps / parts / column_steps));
+    const int tail = fminf(columns, ceilf(gridDim.x * long_steps / parts / column_steps));
 
     // Taking turns between columns spaces neighbours about this many steps apart, so that a share
     // seldom has to wait for the one before it.
-    const float kLagSteps = p.tune[2];
+    constexpr float kLagSteps = 2;
     const auto width = [&](int cut, int count) -> int {
       return fmaxf(1.f, fminf(count, rintf(kLagSteps * gridDim.x * cut / mean_steps)));
     };
@@ -70,7 +70,7 @@ struct Schedule {
     item.tiles = visits[0];
     // Neighbours stay close tile by tile if their ranges end together, as in a document, and head
     // by head if they are equally long, as under a window.
-    item.head_by_head = p.work.totals->drift * p.tune[3] < p.work.totals->shift;
+    item.head_by_head = 2 * p.work.totals->drift < p.work.totals->shift;
     item.previous_end = n > 0 ? visits[-1].end : 0;
     item.next_begin = n + 1 < key_tiles ? visits[1].begin : p.work.query_tiles;
     return item;

@@ -4,7 +4,8 @@
 // part of its group. The shares have a fixed order, and a counter says how many are in:
 //   - The first stores its floats.
 //   - Those in the middle add theirs once the first is in, or in their turn if deterministic.
-//   - The last waits for all the others, loads their sum, adds its own, and stores the 16-bit result.
+//   - The last waits for all the others, loads their sum, adds its own, and stores the 16-bit
+//   result.
 // A tile with one share never exists as floats.
 //
 // The computing warps only fill buffers. Each buffer has a thread of its own that does the waiting
@@ -103,7 +104,8 @@ class Sender {
     int rank, place;
     if (of_keys) {
       rank = item.part;
-      place = (item.batch * p_.call.shape.kv_heads + item.key_head) * work.key_tiles + item.key_tile;
+      place =
+          (item.batch * p_.call.shape.kv_heads + item.key_head) * work.key_tiles + item.key_tile;
       place = work.first_key_sum + place * Tiles::kKeyShares + key_share;
     } else {
       rank = item.key_tile - work.first_visitors[item.batch * work.query_tiles + tile];

@@ -43,8 +43,8 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   Span* visits = work.visits + batch * key_tiles;
   for (int n = warp_index(); n < key_tiles; n += blockDim.x / 32) {
     const Hull hull = gather_spans(call.plan.kv_spans + batch * kv_len, kv_len, n * kKeys, kKeys);
-    if (lane_index() == 0) visits[n] = {hull.begin / tile_queries, ceil_div(hull.end, tile_queries)};
-    if (lane_index() == 0 && hull.empty()) visits[n] = {query_tiles, 0};
+    const Span tiles{hull.begin / tile_queries, ceil_div(hull.end, tile_queries)};
+    if (lane_index() == 0) visits[n] = hull.empty() ? Span{query_tiles, 0} : tiles;
   }
   __syncthreads();
   if (warp_index() == 0) raise_ends(visits, key_tiles);

@@ -105,7 +105,8 @@ class Compute {
     } else {
       constexpr int kAhead = std::min(Pass::kStreamed / 16, 4);
       using View =
-          typename ColumnStats<Pass::kStreamed>::template View<kAhead, Pass::kSumsValues ? 0 : kAhead>;
+          typename ColumnStats<Pass::kStreamed>::template View<kAhead,
+                                                               Pass::kSumsValues ? 0 : kAhead>;
       return View(shared_.stats[at_.slot()], mask_.column);
     }
   }
@@ -128,7 +129,8 @@ class Compute {
   // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
     const Origin own = item_.own;
-    store_rows<T>(p_.result, {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_, p_.factor);
+    store_rows<T>(p_.result, {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
+                  p_.factor);
   }
 
   LEVATTN_INLINE int row() const {

@@ -38,20 +38,19 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Array& re
   const int group = s.heads / s.kv_heads;
   const int64_t streamed_bytes = int64_t{streamed->length} * (s.head_size + s.value_size) * 2 *
                                  (Pass::kOwnsQueries ? 1 : group);
-  const Params params{
-      .own_heads = tensor_map(own[0], kRows),
-      .own_values = tensor_map(own[1], kRows),
-      .streamed_heads = tensor_map(streamed[0], Pass::kStreamed),
-      .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
-      .call = call,
-      .stats = arrays.stats,
-      .scale = LogitScale::of(call),
-      .result = result,
-      .factor = Pass::kSumsValues ? call.dropout_gain : call.scale,
-      .order = SectionOrder::within_cache(int64_t{s.batch} * result.heads,
-                                          ceil_div(result.length, kRows),
-                                          Pass::kOwnsQueries ? group : 1, streamed_bytes),
-      .queue = queue};
+  const Params params{.own_heads = tensor_map(own[0], kRows),
+                      .own_values = tensor_map(own[1], kRows),
+                      .streamed_heads = tensor_map(streamed[0], Pass::kStreamed),
+                      .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
+                      .call = call,
+                      .stats = arrays.stats,
+                      .scale = LogitScale::of(call),
+                      .result = result,
+                      .factor = Pass::kSumsValues ? call.dropout_gain : call.scale,
+                      .order = SectionOrder::within_cache(
+                          int64_t{s.batch} * result.heads, ceil_div(result.length, kRows),
+                          Pass::kOwnsQueries ? group : 1, streamed_bytes),
+                      .queue = queue};
   launch_persistent<Shared<Pass>>(kernel<Pass, Variant>, kWarpgroups, params.order.count(), params,
                                   stream);
 }
