@@ -24,19 +24,25 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 pytest.register_assert_rewrite("cases")
 
+ON_REQUEST = {"huge": "needs tens of GB", "hub": "downloads a model"}
+"""Markers of the tests that run only with the option of the same name."""
+
 
 def pytest_addoption(parser):
-    parser.addoption("--huge", action="store_true", help="also run the tests that need many GB")
+    for name, cost in ON_REQUEST.items():
+        parser.addoption(f"--{name}", action="store_true", help=f"also run each test that {cost}")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "huge: needs tens of GB; runs only with --huge")
+    for name, cost in ON_REQUEST.items():
+        config.addinivalue_line("markers", f"{name}: {cost}; runs only with --{name}")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("huge") and not config.getoption("--huge"):
-            item.add_marker(pytest.mark.skip(reason="needs tens of GB: pass --huge"))
+        for name, cost in ON_REQUEST.items():
+            if item.get_closest_marker(name) and not config.getoption(name):
+                item.add_marker(pytest.mark.skip(reason=f"{cost}: pass --{name}"))
 
 
 def pytest_unconfigure():

@@ -4,9 +4,11 @@ python -m levattn.demo configs/demo.yaml [--attention_backend reference ...]
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from levattn.demo import corpus
 from levattn.demo.trainer import MAIN, Trainer, TrainingFailed, load_config
@@ -15,9 +17,9 @@ _REPORT_EVERY = 5
 _INSTALLED_CONFIGS = Path(__file__).parents[1] / "configs"
 
 
-def _show_training(trainer: Trainer, config: Path) -> None:
+def _show_training(trainer: Trainer, config: dict[str, Any]) -> None:
     losses: list[float] = []
-    for step in trainer.train(load_config(config)):
+    for step in trainer.train(config):
         if not losses:
             print(*trainer.log.decisions(), sep="\n", end="\n\n")
         losses.append(step.loss)
@@ -38,12 +40,19 @@ def main() -> None:
         example = "demo.yaml" if _INSTALLED_CONFIGS.is_dir() else "configs/demo.yaml"
         parser.error(f"there is no file {options.config}. Try {example}")
 
+    config = load_config(options.config)
+    # Only a config that starts from a pretrained model may reach the hub.
+    pretrained = config.get("initialize_from_hf")
+    hub = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")} if pretrained else {}
+
     print(f"Training {options.config} with python -m {MAIN}\n", flush=True)
     with tempfile.TemporaryDirectory(prefix="levattn-demo-") as folder:
         corpus.prepare(Path(folder))
-        with Trainer(Path(folder), launcher=False, arguments=options.overrides) as trainer:
+        with Trainer(
+            Path(folder), launcher=False, arguments=options.overrides, variables=hub
+        ) as trainer:
             try:
-                _show_training(trainer, options.config)
+                _show_training(trainer, config)
             except TrainingFailed as error:
                 sys.exit(str(error))
 
