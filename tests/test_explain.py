@@ -78,7 +78,7 @@ def test_overrides_apply_and_a_run_that_would_stop_fails(command):
 
 def test_a_config_without_the_key_is_said_to_be_stock(command):
     data = {"block_cross_document_attention": False}
-    status, output = command("explain", attention_backend=None, data=data)
+    status, output = command("explain", "--devices", "1", attention_backend=None, data=data)
     assert status == 0 and "the run is stock Levanter" in output and "causal on " in output
 
 
@@ -98,7 +98,7 @@ def test_the_hugging_face_config_replaces_the_model(command, tmp_path):
     hub = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9}
     (tmp_path / "config.json").write_text(json.dumps(hub | {"num_key_value_heads": 3}))
     keys = {"initialize_from_hf": str(tmp_path), "use_hf_model_config": True, "train_seq_len": 64}
-    assert "q[2,64,9,64] kv_heads=3" in calls(command, **keys)[0][1]
+    assert "q[2,64,9,64] kv_heads=3" in calls(command, "--devices", "1", **keys)[0][1]
 
 
 @pytest.mark.parametrize(

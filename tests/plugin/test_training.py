@@ -110,13 +110,24 @@ import sys
 if "process_id 1" in " ".join(sys.orig_argv):
     sys.modules["levattn._native"] = None
 """
+# The script's status cannot tell `Log.crashed_on_exit` from other failures, so prevent it.
+STOP_LOADERS_AT_EXIT = """
+import atexit, gc
+
+@atexit.register
+def stop_loaders():
+    if module := sys.modules.get("levanter.utils.background_iterable"):
+        for thing in gc.get_objects():
+            if module.BackgroundIterator in type(thing).__mro__:
+                thing.stop()
+"""
 
 
 def two_processes(root, runs):
     corpus.prepare(root)
     config = shrunk("process_per_device", per_device_parallelism=2)
     (root / "config.yaml").write_text(yaml.safe_dump(config))
-    (root / "sitecustomize.py").write_text(HIDE_MODULE_FROM_RANK_1)
+    (root / "sitecustomize.py").write_text(HIDE_MODULE_FROM_RANK_1 + STOP_LOADERS_AT_EXIT)
     variables = offline_environment(root) | cpu_devices(1)
     variables |= {"RANKS": "2", "PORT": str(free_port()), "PYTHON": sys.executable}
     variables["PYTHONPATH"] = os.pathsep.join(
@@ -151,6 +162,15 @@ def run(request, tmp_path_factory):
                 runs[start.__name__] = pool.submit(start, root, runs)
         yield lambda start: runs[start.__name__].result()
         pool.shutdown(cancel_futures=True)
+
+
+def test_only_a_crash_after_the_end_is_forgiven():
+    crash = ["Fatal Python error: Aborted", "Thread 0x1 (most recent call first):"]
+    gone, running = "  <no Python frame>", '  File "trainer.py", line 1 in train'
+    assert Log([*crash, gone]).crashed_on_exit()
+    assert not Log([*crash, gone, running]).crashed_on_exit()
+    assert not Log(["Traceback (most recent call last):", *crash, gone]).crashed_on_exit()
+    assert not Log(["killed"]).crashed_on_exit()
 
 
 def test_one_device_learns_and_reports(run):

@@ -52,6 +52,16 @@ class Log:
                 messages[-1] += "\n" + line
         return messages
 
+    def crashed_on_exit(self) -> bool:
+        """Whether the only fault is a crash after the program's end, when no Python code is left.
+
+        Levanter never stops its data loader's thread. After a short run that thread is still
+        prefetching, and can abort the interpreter as it shuts down, with or without levattn.
+        """
+        before, _, stacks = "\n".join(self.lines).partition("Fatal Python error")
+        raised = "Traceback (most recent call last)" in before
+        return not raised and "<no Python frame>" in stacks and 'File "' not in stacks
+
     def _records(self, output: Iterable[str]) -> Iterator[Any]:
         for line in output:
             if _RECORD_START in line:

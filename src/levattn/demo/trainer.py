@@ -86,6 +86,7 @@ class Trainer:
             pass  # it has failed already, and its output says why
 
         yield from self.log.read(self._child.stdout)
-        if status := self._child.wait():
+        status = self._child.wait()
+        if status > 0 or (status < 0 and not self.log.crashed_on_exit()):
             tail = "\n".join(self.log.lines[-_LINES_IN_ERROR:])
             raise TrainingFailed(f"{MAIN} exited with status {status}:\n{tail}")
