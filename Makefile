@@ -1,17 +1,21 @@
 # Every target does the set-up that it needs. Options:
 #   PYTHON=/path/to/python3.12   the interpreter for .venv, if the search finds none
 #   LEVATTN_CUDA=AUTO|ON|OFF     build the GPU kernels: if nvcc is found, or fail, or never
+#   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for
 #   EXTRAS=dev,cuda              `cuda` adds JAX's CUDA plugin; the default where there is a GPU
 
 VENV := .venv
 BIN := $(VENV)/bin
 export LEVATTN_CUDA ?= AUTO
+export LEVATTN_CUDA_ARCHITECTURES
 COMMA := ,
 EXTRAS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),dev$(COMMA)cuda,dev)
 
 # The options are in the name, so changing one installs again.
-INSTALLED := $(VENV)/.installed-$(LEVATTN_CUDA)-$(subst $(COMMA),-,$(EXTRAS))
+OPTIONS := $(strip $(LEVATTN_CUDA) $(EXTRAS) $(LEVATTN_CUDA_ARCHITECTURES))
+INSTALLED := $(VENV)/.installed-$(shell printf %s '$(OPTIONS)' | tr -c A-Za-z0-9 -)
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+CXX_SOURCES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE_SOURCES))
 
 # uv installs Levanter's 170 dependencies several times as fast as pip, but ignores pip.conf.
 PIP_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
@@ -34,10 +38,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: install
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 $(BIN)/python:
 	python="$$(scripts/find-python)" && "$$python" -m venv $(VENV)
