@@ -41,6 +41,7 @@ def unsupported_hardware(backend):
         sound = dataclasses.replace(machines.MACHINES["cpu"], platform=here.platform)
     else:
         sound = machines.gpu(here.device_kind, here.compute_capability)
+    sound = dataclasses.replace(sound, xla_deterministic=here.xla_deterministic)
     decision = select(problem_of(case().draw()[0]), sound, request.parse(backend))
     return "; ".join(objection.reason for _, objection in decision.passed_over)
 
