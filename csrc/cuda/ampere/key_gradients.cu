@@ -91,7 +91,7 @@ class Block {
   LEVATTN_INLINE void visit(Hull queries) {
     Origin at{keys_.batch, (queries.end - 1) / kQueries * kQueries, first_head_}, before = at;
     load_tile<kThreads>(shared_.k, p_.k, keys_);
-    if (side() == 0) load_queries(0, at);
+    load_queries(0, at);
     if constexpr (Tiles::kDk) values_.load(p_.v, own_keys());
 
     for (int step = 0;; ++step) {
@@ -101,11 +101,8 @@ class Block {
         next = {at.batch, at.position - kQueries, first_head_};
       }
       await_loads();
-      // Half of the warps start on the previous step's dq while the others start the next one's
-      // loads, so that the tensor cores do not idle after the barrier. They swap every step.
-      if (side() == (step & 1)) {
-        if (next.position + kQueries > queries.begin) load_queries(~step & 1, next);
-      } else if constexpr (Tiles::kDq) {
+      if (next.position + kQueries > queries.begin) load_queries(~step & 1, next);
+      if constexpr (Tiles::kDq) {
         if (p_.dq_sums.data && step > 0) add_dq(~step & 1, before);
       }
       if (done) return;
@@ -116,16 +113,15 @@ class Block {
   }
 
   LEVATTN_INLINE void load_queries(int slot, Origin at) {
-    load_tile<kThreads / 2>(shared_.q[slot], p_.q, at);
-    load_tile<kThreads / 2>(shared_.d_out[slot], p_.d_out, at);
-    const uint32_t thread = threadIdx.x % (kThreads / 2);
+    load_tile<kThreads>(shared_.q[slot], p_.q, at);
+    load_tile<kThreads>(shared_.d_out[slot], p_.d_out, at);
     constexpr int kChunks = kQueries / 4;
-    if (thread < 2 * kChunks) {
+    if (threadIdx.x < 2 * kChunks) {
       const Shape& shape = p_.call.shape;
       const float* row = p_.stats + stats_offset(shape, at.batch, at.head) +
-                         thread / kChunks * padded_length(shape.q_len);
-      copy_chunk(shared_address(&shared_.stats[slot]) + 16 * thread,
-                 row + at.position + thread % kChunks * 4);
+                         threadIdx.x / kChunks * padded_length(shape.q_len);
+      copy_chunk(shared_address(&shared_.stats[slot]) + 16 * threadIdx.x,
+                 row + at.position + threadIdx.x % kChunks * 4);
     }
   }
 
@@ -165,10 +161,11 @@ class Block {
     }
   }
 
-  // Four warps take 32 x 32 of dq each. That reads a third less from shared memory than 32 x 16 for
-  // all eight would.
+  // Half of the warps take 32 x 32 of dq each, and the other half do in the next step. That reads a
+  // third less from shared memory than 32 x 16 for all of them would.
   LEVATTN_INLINE void add_dq(int slot, Origin at) {
     constexpr int kWide = 2, kAcross = kSize / 16 / kWide, kBusy = kWarps / kWide;
+    if (warp_ / kBusy != slot) return;
     const int first_column = warp_ % kAcross * kWide, first_row = warp_ % kBusy / kAcross * 2;
     const Operands<Role::kRightColumns, Tile<kKeys, kSize>> keys(shared_.k);
     Fragment<16 * kWide> dq[2] = {};
@@ -198,7 +195,6 @@ class Block {
   LEVATTN_INLINE Origin own_keys() const {
     return {keys_.batch, keys_.position + warp_ * kWarpRows, keys_.head};
   }
-  LEVATTN_INLINE int side() const { return warp_ / (kWarps / 2); }
   LEVATTN_INLINE int key() const { return own_keys().position + fragment_row(0); }
 
   const Params& p_;
