@@ -199,6 +199,16 @@ def test_an_argument_that_we_do_not_know_is_never_dropped():
     assert decide(backend="reference", from_levanter=True, objections=unknown).backend is None
 
 
+def test_determinism_is_not_dropped_by_handing_the_call_back():
+    unknown = [Objection("does not know the argument 'alibi'", "upgrade")]
+    call = {"from_levanter": True, "deterministic": True}
+    for decision in (decide(objections=unknown, **call), decide(backend="levanter", **call)):
+        assert decision.backend is None
+        assert "cannot promise a deterministic backward" in reasons(decision, "levanter")
+    assert decide(machine(xla_deterministic=True), "levanter", **call).backend == "levanter"
+    assert decide(machine("tpu"), **call).backend == "levanter"
+
+
 @pytest.mark.parametrize(
     ("changes", "fragments"),
     [

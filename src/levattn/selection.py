@@ -1,6 +1,6 @@
 """Chooses a backend. A pure function: it touches no device, and logs and raises nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from levattn.backends import BACKENDS, cudnn_call, install
@@ -52,7 +52,7 @@ def select(
     passed_over: list[tuple[AttentionBackend, Objection]] = []
     for backend in _candidates(request, _ranking(problem, environment, from_levanter)):
         if backend is AttentionBackend.LEVANTER:
-            found = [] if from_levanter else [_NOT_FROM_LEVANTER]
+            found = list(_against_levanter(problem, environment, from_levanter))
         else:
             found = [
                 *objections,
@@ -65,10 +65,21 @@ def select(
     return Decision(problem, environment, request, None, tuple(passed_over))
 
 
-_NOT_FROM_LEVANTER = Objection(
-    "serves only calls made by a Levanter model, got plain arrays",
-    'pass backend="auto" to levattn.attention',
-)
+def _against_levanter(
+    problem: Problem, environment: Environment, from_levanter: bool
+) -> Iterator[Objection]:
+    if not from_levanter:
+        yield Objection(
+            "serves only calls made by a Levanter model, got plain arrays",
+            'pass backend="auto" to levattn.attention',
+        )
+    # XLA's flags are Levanter's to obey, but it never sees our key.
+    asked_of_us = problem.deterministic and not environment.xla_deterministic
+    if asked_of_us and environment.platform in ("cuda", "rocm"):
+        yield Objection(
+            f"cannot promise a deterministic backward on {environment.device}",
+            "remove attention_deterministic, or use another backend",
+        )
 
 
 def _candidates(request: Request, ranking: list[AttentionBackend]) -> list[AttentionBackend]:

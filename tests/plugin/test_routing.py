@@ -248,6 +248,9 @@ def test_a_renamed_argument_is_reported(caplog):
     levattn.enable("auto")
     assert eqx.filter_eval_shape(routed, *AXES, *qkv()).size == qkv()[0].size
     assert "using levanter" in caplog.text and "has no parameter 'query'" in caplog.text
+    levattn.enable("auto", deterministic=True)
+    with pytest.raises(TypeError, match="has no parameter 'query'"):
+        routed(*AXES, *qkv())
 
 
 @pytest.mark.parametrize(

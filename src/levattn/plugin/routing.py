@@ -70,7 +70,8 @@ def _translate(
             )
         return translator.translate(bound)
     except (TypeError, ValueError) as error:
-        if not {AttentionBackend.AUTO, AttentionBackend.LEVANTER} & set(wanted.backends):
+        allowed = {AttentionBackend.AUTO, AttentionBackend.LEVANTER} & set(wanted.backends)
+        if not allowed or request.settings().deterministic:  # Levanter would ignore that key
             raise
         _warn_once(f"levattn: using levanter for a call that the other backends refuse: {error}")
         return None
