@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import levattn
-from levattn import checkpoint_names, decision_log, environment, request
+from levattn import checkpoint_names, decision_log, request
 
 hax = pytest.importorskip("haliax")
 
@@ -194,8 +194,6 @@ def test_float32_gives_stocks_results(family, backend):
 @pytest.mark.parametrize("backend", ["flash", "cudnn"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fused_backend_errs_no_more_than_twice_stocks_bfloat16(family, backend):
-    if environment.current().platform != "cuda":
-        pytest.skip("needs an NVIDIA GPU")
     got = through(backend, family, "bfloat16")
     exact, plain = stock(family, "float32"), stock(family, "bfloat16")
     for name in exact:
