@@ -122,6 +122,12 @@ def test_a_missing_file_is_named(capsys):
     assert "no config file nowhere.yaml" in capsys.readouterr().err
 
 
+def test_an_empty_file_is_named(capsys, tmp_path):
+    (tmp_path / "run.yaml").write_text("\n")
+    assert cli.main(["explain", str(tmp_path / "run.yaml")]) == 2
+    assert "run.yaml is empty" in capsys.readouterr().err
+
+
 def test_bench_times_and_checks_each_backend(command):
     model = TINY | {"type": "llama", "num_kv_heads": 1}
     arguments = ["--devices", "1", "--trainer.mp", "f32", "--document-length", "30", "--json"]

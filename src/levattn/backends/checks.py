@@ -8,6 +8,9 @@ from levattn.problem import Problem
 
 USE_AUTO = "use attention_backend: auto or reference"
 """The fix when nothing but another backend will do."""
+USE_NEWER_GPU = f"run on an A100 or a later GPU, or {USE_AUTO}"
+
+AMPERE = (8, 0)
 
 
 def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
@@ -18,6 +21,11 @@ def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
             f"needs an NVIDIA GPU, got platform {environment.platform}",
             'run on one, with JAX\'s CUDA plugin (pip install "jax[cuda13]")',
         )
+
+
+def ampere_or_later(environment: Environment) -> Iterator[Objection]:
+    if (environment.compute_capability or AMPERE) < AMPERE:
+        yield Objection(f"needs sm_80 or later, got {environment.device}", USE_NEWER_GPU)
 
 
 def sixteen_bits(problem: Problem) -> Iterator[Objection]:

@@ -16,7 +16,6 @@ from levattn.objection import Objection
 from levattn.operands import Operands
 from levattn.problem import Problem
 
-_AMPERE = (8, 0)
 _HOPPER = (9, 0)
 
 _MAX_MASK_ELEMENTS = 2**30
@@ -30,6 +29,7 @@ _MAX_GRID = 65535
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
     return [
         *checks.nvidia_gpu(environment),
+        *checks.ampere_or_later(environment),
         *_install(environment),
         *checks.sixteen_bits(problem),
         *checks.sizes_up_to(_size_limit(environment), problem),
@@ -47,8 +47,6 @@ def _install(environment: Environment) -> Iterator[Objection]:
     capability, version = environment.compute_capability, environment.cudnn_version
     if capability is None:
         return
-    if capability < _AMPERE:
-        yield Objection(f"needs sm_80 or later, got {environment.device}", checks.USE_AUTO)
     if version is None:
         yield Objection("JAX cannot load the cuDNN library", UPGRADE_CUDNN)
         return

@@ -13,7 +13,6 @@ from levattn.operands import Operands
 from levattn.problem import Problem
 
 _MAX_SIZE = 256
-_AMPERE = (8, 0)
 
 
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
@@ -21,6 +20,7 @@ def objections(problem: Problem, environment: Environment) -> list[Objection]:
         return flash_cpu.objections(problem, environment)
     return [
         *checks.nvidia_gpu(environment),
+        *checks.ampere_or_later(environment),
         *_kernel(environment),
         *_build(environment),
         *checks.sixteen_bits(problem),
@@ -36,8 +36,6 @@ def attend(problem: Problem, operands: Operands) -> jax.Array:
 def _kernel(environment: Environment) -> Iterator[Objection]:
     if environment.platform != "cuda":
         return
-    if (environment.compute_capability or _AMPERE) < _AMPERE:
-        yield Objection(f"needs sm_80 or later, got {environment.device}", checks.USE_AUTO)
     wanted = environment.gpu_kernel
     if wanted not in ("", "auto", "ampere", "hopper"):
         yield Objection(f"LEVATTN_GPU_KERNEL is {wanted!r}", "set it to auto, ampere or hopper")

@@ -1,13 +1,11 @@
 """What stands between a call and the compiled CPU kernel, which has every feature and size."""
 
 from levattn.backends import checks
-from levattn.backends.install import REBUILD
+from levattn.backends.install import rebuild
 from levattn.environment import Environment
 from levattn.native import LoadFailure
 from levattn.objection import Objection
 from levattn.problem import Problem
-
-REBUILD_FOR_CPU = "in levattn's source, run `pip install --force-reinstall --no-deps .`"
 
 
 def objections(problem: Problem, environment: Environment) -> list[Objection]:
@@ -15,7 +13,7 @@ def objections(problem: Problem, environment: Environment) -> list[Objection]:
     found = [] if environment.idle_gpu is None else [environment.idle_gpu]
     if isinstance(build := environment.build, LoadFailure):
         state = "is not installed" if build.absent else f"does not load ({build.error})"
-        fix = REBUILD if environment.driver else REBUILD_FOR_CPU
+        fix = rebuild(environment)
         found.append(Objection(f"the compiled module levattn._native {state}", fix))
     if problem.dtype == "float64":
         found.append(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from levattn.backends.checks import USE_AUTO
+from levattn.backends.checks import AMPERE, USE_NEWER_GPU
 from levattn.environment import Environment
 from levattn.native import Build
 from levattn.objection import Objection
@@ -67,7 +67,7 @@ def _gpu_code(build: Build, environment: Environment) -> Iterator[Objection]:
         f"run on {environment.device} with {driver or 'an unknown driver'}"
     )
     if capability and not any(_runs_on(name, capability) for name in build.architectures):
-        fix = _rebuild_for(capability) if capability >= (8, 0) else USE_AUTO
+        fix = _rebuild_for(capability) if capability >= AMPERE else USE_NEWER_GPU
         yield Objection(f"the compiled module was not built for this GPU: {facts}", fix)
     if driver is None or driver.cuda is None:
         return

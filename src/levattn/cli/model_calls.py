@@ -61,8 +61,12 @@ def trace(options: argparse.Namespace, machine: Environment | None = None) -> Ru
 
 
 def _parse(options: argparse.Namespace) -> Any:
-    if not urllib.parse.urlparse(options.config).scheme and not Path(options.config).is_file():
-        raise UsageError(f"there is no config file {options.config}")
+    if not urllib.parse.urlparse(options.config).scheme:
+        path = Path(options.config)
+        if not path.is_file():
+            raise UsageError(f"there is no config file {options.config}")
+        if not path.read_bytes().strip():  # draccus would fail with a bare AttributeError
+            raise UsageError(f"{options.config} is empty. Fix: name a Levanter config")
     import levanter.config
 
     from levattn.plugin import config as config_keys
