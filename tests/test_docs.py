@@ -1,7 +1,9 @@
 """The pages on backends and the API say what the code does."""
 
 import inspect
+import os
 import re
+import subprocess
 
 import pytest
 
@@ -39,3 +41,16 @@ def test_the_help_lists_every_machine(capsys):
     with pytest.raises(SystemExit):
         cli.main(["explain", "--help"])
     assert set(MACHINES) <= set(re.findall(r"\w+", capsys.readouterr().out))
+
+
+def test_the_gpu_checks_have_the_documented_stages_and_need_a_gpu():
+    def refusal(*stages):
+        command = [DOCS.parent / "scripts/check-gpu", *stages]
+        env = os.environ | {"JAX_PLATFORMS": "cpu"}
+        result = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert result.returncode == 2
+        return result.stderr
+
+    documented = re.findall(r"^\| `(\w+)` \|", (DOCS / "kernels.md").read_text(), re.M)
+    assert refusal("typo").split("Valid names:")[1].split() == documented
+    assert "JAX finds no NVIDIA GPU" in refusal(*documented)
