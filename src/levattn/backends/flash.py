@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import jax
 
 from levattn.backends import checks, flash_call, flash_cpu
-from levattn.backends.install import REBUILD
+from levattn.backends.install import REBUILD, load_failure
 from levattn.environment import Environment
-from levattn.native import LoadFailure
+from levattn.native import Build
 from levattn.objection import Objection
 from levattn.operands import Operands
 from levattn.problem import Problem
@@ -50,11 +50,8 @@ def _kernel(environment: Environment) -> Iterator[Objection]:
 def _build(environment: Environment) -> Iterator[Objection]:
     if environment.platform != "cuda":
         return  # rebuilding would not help
-    build = environment.build
-    if isinstance(build, LoadFailure):
-        state = "is not installed" if build.absent else f"does not load ({build.error})"
-        yield Objection(f"the compiled module levattn._native {state}", REBUILD)
-    elif not build.cuda:
+    yield from load_failure(environment)
+    if isinstance(environment.build, Build) and not environment.build.cuda:
         yield Objection("the compiled module was built without CUDA", REBUILD)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from levattn.backends.checks import AMPERE, USE_NEWER_GPU
 from levattn.environment import Environment
-from levattn.native import Build
+from levattn.native import Build, LoadFailure
 from levattn.objection import Objection
 from levattn.request import AttentionBackend
 
@@ -24,6 +24,12 @@ def rebuild(environment: Environment) -> str:
     """The fix for a bad build. A machine with no NVIDIA GPU needs no nvcc."""
     has_gpu = environment.platform == "cuda" or environment.driver is not None
     return REBUILD if has_gpu else f"in levattn's source, run `{_REINSTALL}`"
+
+
+def load_failure(environment: Environment) -> Iterator[Objection]:
+    if isinstance(build := environment.build, LoadFailure):
+        state = "is not installed" if build.absent else f"does not load ({build.error})"
+        yield Objection(f"the compiled module levattn._native {state}", rebuild(environment))
 
 
 def objections(backend: AttentionBackend, environment: Environment) -> list[Objection]:
