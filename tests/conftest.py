@@ -5,8 +5,13 @@ import ctypes
 import os
 import tempfile
 
+import jax
 import pytest
 from numpy.linalg import _umath_linalg
+
+from levattn import decision_log, request
+
+jax.config.update("jax_num_cpu_devices", 4)
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -50,3 +55,29 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_unconfigure():
     _marin_prefix.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    """No test sees what another has enabled or logged."""
+    decision_log.reset()
+    yield
+    request.set_settings(request.Settings())
+    decision_log.reset()
+
+
+@pytest.fixture
+def devices():
+    if len(found := jax.devices()) < 4:
+        assert found[0].platform != "cpu", "JAX was started before conftest.py was read"
+        pytest.skip("needs 4 devices")
+    return found[:4]
+
+
+@pytest.fixture
+def quick_compiles():
+    """For tests that compile many tiny programs, and run each once."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -10,17 +10,10 @@ import pytest
 
 import levattn
 from installs import python
-from levattn import arguments, decision_log, environment, machines, request
+from levattn import arguments, decision_log, environment, machines
 
 Q = np.ones((2, 6, 4, 8), np.float32)
 KV = np.ones((2, 6, 2, 8), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def clean_slate():
-    decision_log.reset()
-    yield
-    request.set_settings(request.Settings())
 
 
 def trace(**keywords):
