@@ -32,7 +32,7 @@ test: install
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
 
 test-selection: install
-	$(BIN)/python -m pytest tests/test_selection.py
+	$(BIN)/python -m pytest tests/selection/test_choice.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 import levattn
-from levattn import arguments
-from levattn.cli import trial
+from levattn.cli.bench import trial
+from levattn.problem import arguments
 from workloads import Workload
 
 Attend = Callable[[dict[str, jax.Array], jax.Array | None], jax.Array]

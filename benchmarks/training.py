@@ -23,7 +23,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from levattn import checkpoint_names
+from levattn.backends import checkpoint_names
 from levattn.demo import corpus
 from levattn.demo.trainer import Trainer, TrainingFailed, load_config
 

@@ -9,7 +9,8 @@ import jax
 import pytest
 from numpy.linalg import _umath_linalg
 
-from levattn import decision_log, request
+from levattn import request
+from levattn.selection import log as decision_log
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -30,7 +31,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 # Haliax's GPU kernel for mixtures of experts calls `pl.dot`, which JAX 0.11.2 refuses.
 os.environ.setdefault("RAGGED_DOT_IMPL", "xla")
 
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("support.cases")
 
 ON_REQUEST = {"huge": "needs tens of GB", "hub": "downloads a model"}
 """Markers of the tests that run only with the option of the same name."""

@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 import levattn
-from installs import python
-from levattn import arguments, decision_log, environment, machines
+from levattn import machines
+from levattn.machines import environment
+from levattn.problem import arguments
+from levattn.selection import log as decision_log
+from support.installs import python
 
 Q = np.ones((2, 6, 4, 8), np.float32)
 KV = np.ones((2, 6, 2, 8), np.float32)

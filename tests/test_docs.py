@@ -8,16 +8,16 @@ import subprocess
 import pytest
 
 import levattn
-import support_table
 from levattn import cli, request
 from levattn.machines import MACHINES
+from support import support_table
 
 DOCS = support_table.PAGE.parent
 
 
 def test_the_support_tables_are_current():
     page = support_table.PAGE.read_text()
-    assert page == support_table.updated(page), "run `python tests/support_table.py`"
+    assert page == support_table.updated(page), "run `python tests/support/support_table.py`"
 
 
 @pytest.mark.parametrize("name", ["python-api.md", "architecture.md"])

@@ -5,9 +5,11 @@ from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from levattn import agreement, arguments, dispatch, request, sharding
-from levattn.arguments import SegmentIds
+from levattn import request, sharding
+from levattn.problem import arguments
+from levattn.problem.arguments import SegmentIds
 from levattn.request import RequestLike
+from levattn.selection import agreement, dispatch
 
 
 def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> None:

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import levattn
-from levattn import checkpoint_names, request
+from levattn import request
+from levattn.backends import checkpoint_names
 
 pytest.importorskip("levanter")
 

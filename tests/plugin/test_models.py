@@ -12,7 +12,9 @@ import pytest
 from jax.sharding import AxisType
 
 import levattn
-from levattn import checkpoint_names, decision_log, request
+from levattn import request
+from levattn.backends import checkpoint_names
+from levattn.selection import log as decision_log
 
 hax = pytest.importorskip("haliax")
 
@@ -22,7 +24,7 @@ from levanter.layers.rotary import DefaultRotaryEmbeddingsConfig
 from levanter.models.lm_model import LmConfig
 from levanter.models.whisper import WhisperConfig, WhisperModel
 
-from meshes import collectives, make_mesh
+from support.meshes import collectives, make_mesh
 
 Batch, Pos, Vocab = hax.Axis("batch", 2), hax.Axis("position", 24), hax.Axis("vocab", 32)
 Embed = hax.Axis("embed", 32)

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import decision_log, dispatch, machines, request
+from levattn import machines, request
+from levattn.selection import dispatch
+from levattn.selection import log as decision_log
 
 hax = pytest.importorskip("haliax")
 
@@ -20,7 +22,7 @@ from levanter.layers.attention import AttentionMask
 from levanter.tracker.json_logger import JsonLoggerTracker
 
 from levattn.plugin import named, routing
-from meshes import collectives, make_mesh
+from support.meshes import collectives, make_mesh
 
 SIZES = {"batch": 2, "kv_head": 2, "q_heads_per_group": 2, "heads": 4, "head_size": 8}
 SIZES |= {"position": 16, "key_position": 16, "outer": 3}

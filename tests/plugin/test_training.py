@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 from levattn.demo import corpus
 from levattn.demo.log import Log
 from levattn.demo.trainer import Trainer, load_config, offline_environment
-from processes import free_port
+from support.processes import free_port
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 STEPS, KEPT_STEP = 6, 2

@@ -5,10 +5,10 @@ from typing import Protocol
 import jax
 
 from levattn.backends import cudnn, flash, reference
-from levattn.environment import Environment
+from levattn.machines.environment import Environment
 from levattn.objection import Objection
-from levattn.operands import Operands
 from levattn.problem import Problem
+from levattn.problem.operands import Operands
 from levattn.request import AttentionBackend
 
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from levattn.backends.checks import AMPERE, USE_NEWER_GPU
-from levattn.environment import Environment
-from levattn.native import Build, LoadFailure
+from levattn.backends.limits import AMPERE, USE_NEWER_GPU
+from levattn.machines.environment import Environment
+from levattn.machines.native import Build, LoadFailure
 from levattn.objection import Objection
 from levattn.request import AttentionBackend
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from levattn.backends import flash_call
+from levattn.backends.flash import call as flash_call
 from levattn.cli import UsageError, model_calls
 from levattn.machines import MACHINES
 from levattn.selection import Decision

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType
 
 import levattn
-from levattn import dispatch, request
+from levattn import request
 from levattn.cli import UsageError
-from levattn.environment import Environment
+from levattn.machines.environment import Environment
 from levattn.objection import quote
-from levattn.selection import Decision
+from levattn.selection import Decision, dispatch
 
 _VOCABULARY = 1024
 """It does not reach attention, and finding the real one would load the tokenizer."""

@@ -10,8 +10,8 @@ import jax
 from jax.sharding import PartitionSpec
 
 from levattn.objection import Objection
-from levattn.operands import Operands
 from levattn.problem import Problem
+from levattn.problem.operands import Operands
 
 UPGRADE = "upgrade levattn, or set attention_backend to levanter"
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from levanter.grug.attention import AttentionMask
 
-from levattn import arguments
-from levattn.operands import UNBOUNDED
 from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
+from levattn.problem import arguments
+from levattn.problem.operands import UNBOUNDED
 
 REQUIRED = ("q", "k", "v", "mask")
 _REPLACED = ("implementation",)

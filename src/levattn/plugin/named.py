@@ -12,10 +12,10 @@ from haliax.partitioning import current_thread_local_mapping
 from jax.sharding import PartitionSpec
 from levanter.layers.attention import AttentionMask
 
-from levattn import arguments
 from levattn.plugin import layout as layouts
 from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
 from levattn.plugin.layout import Dimension, Layout, to_named, to_plain
+from levattn.problem import arguments
 
 REQUIRED = ("QPos", "KPos", "Key", "query", "key", "value")
 _HONOURED = (

@@ -6,8 +6,9 @@ import sys
 
 import levanter.tracker
 
-from levattn import decision_log, request
+from levattn import request
 from levattn.selection import Decision
+from levattn.selection import log as decision_log
 
 _routed = False
 

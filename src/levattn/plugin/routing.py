@@ -8,10 +8,12 @@ from typing import Any, Protocol
 
 import jax
 
-from levattn import decision_log, dispatch, request, sharding
+from levattn import request, sharding
 from levattn.plugin import reporting
 from levattn.plugin.call import UPGRADE, Call
 from levattn.request import AttentionBackend, Request, Settings
+from levattn.selection import dispatch
+from levattn.selection import log as decision_log
 
 
 class Translator(Protocol):

@@ -1,0 +1,5 @@
+"""What a call asks for and what it means. It knows no backend."""
+
+from levattn.problem.record import LLAMA_LAYER, Problem
+
+__all__ = ["LLAMA_LAYER", "Problem"]

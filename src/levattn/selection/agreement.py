@@ -1,0 +1,142 @@
+"""Makes all processes of a run take the same backend. Ranks that differ can hang for hours.
+
+Each rank publishes its `Environment` once, when it joins the run, in the key-value store of JAX's
+coordinator. Selection is pure, so from then on any rank can work out the common choice alone, and
+it does not matter which ranks trace which functions.
+"""
+
+import dataclasses
+import functools
+import io
+import pickle
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from levattn.backends import BACKENDS
+from levattn.machines import environment
+from levattn.machines.environment import Environment
+from levattn.objection import Objection
+from levattn.problem import LLAMA_LAYER
+from levattn.request import AttentionBackend, Request
+from levattn.selection import log as decision_log
+from levattn.selection import probe
+from levattn.selection.choice import Decision, select
+
+WAIT_SECONDS = 40.0
+"""For the other ranks' reports. It leaves time to stop a misconfigured run within a minute."""
+
+_FOLDER = "levattn/environment/"
+_RANKS_NAMED = 8
+
+
+def needed() -> bool:
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_spokesman() -> bool:
+    """Whether this rank logs what all have decided."""
+    return not needed() or jax.process_index() == 0
+
+
+def join() -> None:
+    """Publishes this rank's environment once the run has begun, and touches nothing before."""
+    if jax.distributed.is_initialized():
+        _publish()
+    elif not hasattr(initialize := jax.distributed.initialize, "levattn_publishes"):
+
+        @functools.wraps(initialize)
+        def initialize_and_publish(*args: Any, **kwargs: Any) -> None:
+            initialize(*args, **kwargs)
+            _publish()
+
+        initialize_and_publish.levattn_publishes = True  # type: ignore[attr-defined]
+        jax.distributed.initialize = initialize_and_publish
+
+
+def decide(choose: Callable[..., Decision], machines: Mapping[int, Environment]) -> Decision:
+    """The best backend that every rank's machine can run. Pure.
+
+    `choose` is `select` with all but the environment bound. The lowest rank's order of
+    preference holds, and an objection that only some ranks have names them.
+    """
+    ranks: dict[Environment, list[int]] = {}
+    for rank in sorted(machines):
+        ranks.setdefault(machines[rank], []).append(rank)
+
+    # An objection to everything makes the selector list all its candidates.
+    listing = choose(next(iter(ranks)), objections=[Objection("", "")])
+    candidates = [backend for backend, _ in listing.passed_over] + [listing.backend]
+    passed_over: list[tuple[AttentionBackend, Objection]] = []
+    for backend in filter(None, dict.fromkeys(candidates)):
+        objectors: dict[Objection, list[int]] = {}
+        for machine, its_ranks in ranks.items():
+            for _, objection in choose(machine, request=Request((backend,))).passed_over:
+                objectors.setdefault(objection, []).extend(its_ranks)
+        if not objectors:
+            return dataclasses.replace(listing, backend=backend, passed_over=tuple(passed_over))
+        for objection, who in objectors.items():
+            if len(who) < len(machines):
+                objection = Objection(f"on {_name(who)}: {objection.reason}", objection.fix)
+            passed_over.append((backend, objection))
+    return dataclasses.replace(listing, backend=None, passed_over=tuple(passed_over))
+
+
+@functools.cache
+def machines() -> dict[int, Environment]:
+    """The environment of each rank that has published one."""
+    _publish()
+    deadline = time.monotonic() + WAIT_SECONDS
+    while True:
+        entries = _store().key_value_dir_get_bytes(_FOLDER)
+        if len(entries) == jax.process_count() or time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+    found = {int(key.rpartition("/")[2]): _Unpickler(io.BytesIO(v)).load() for key, v in entries}
+    if silent := [rank for rank in range(jax.process_count()) if rank not in found]:
+        decision_log.logger.warning(
+            "levattn: heard nothing from %s in %.0f s, so the choice of backend may not suit "
+            "all ranks. Fix: set attention_backend, or call levattn.enable, on every rank",
+            _name(silent),
+            WAIT_SECONDS,
+        )
+    return found
+
+
+@functools.cache
+def _publish() -> None:
+    if needed():
+        _store().key_value_set_bytes(f"{_FOLDER}{jax.process_index()}", pickle.dumps(_probed()))
+
+
+def _probed() -> Environment:
+    """This machine with its probes done: other ranks cannot ask for one later."""
+    machine = environment.current()
+    usable = [name for name in BACKENDS if select(LLAMA_LAYER, machine, Request((name,))).backend]
+    failed = tuple((name, error) for name in usable if (error := probe.failure(name)))
+    return dataclasses.replace(machine, failed_probes=failed)
+
+
+def _store() -> Any:
+    from jax._src.distributed import global_state  # JAX has no public name for its client
+
+    return global_state.client
+
+
+class _Unpickler(pickle.Unpickler):
+    """The coordinator checks nobody's identity, so an entry may build our records and no more."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("levattn.") and name.isidentifier():
+            found = super().find_class(module, name)
+            if isinstance(found, type) and found.__module__ == module:
+                return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of an environment")
+
+
+def _name(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, sorted(ranks)[:_RANKS_NAMED]))
+    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}{more}"

@@ -1,0 +1,56 @@
+"""Runs a fused backend once on a tiny call, so that a broken install shows before training does."""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from levattn.backends import BACKENDS
+from levattn.objection import quote
+from levattn.problem import arguments, oracle
+from levattn.request import AttentionBackend
+
+OFF_SWITCH = "LEVATTN_SKIP_PROBE"
+
+
+def failure(backend: AttentionBackend) -> str | None:
+    """What went wrong, if anything. A fused backend runs once a process; the others never."""
+    skipped = os.environ.get(OFF_SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return None if skipped or not backend.fused else _run_once(backend)
+
+
+@functools.cache
+def _run_once(backend: AttentionBackend) -> str | None:
+    # JAX keeps the current trace and mesh for each thread, so a new one is outside both.
+    with ThreadPoolExecutor(1, thread_name_prefix="levattn-probe") as pool:
+        error = pool.submit(_check, backend).exception()
+    return None if error is None else quote(error)
+
+
+def _check(backend: AttentionBackend) -> None:
+    random = np.random.default_rng(0)
+    q, k, v, d_out = (
+        random.standard_normal((1, 128, heads, 64)).astype(jnp.bfloat16) for heads in (2, 1, 1, 2)
+    )
+    ids = (np.arange(128)[None] >= 50).astype(np.int32)
+
+    @jax.jit
+    def both_passes(qkv: list[jax.Array], ids: jax.Array, d_out: jax.Array) -> list[jax.Array]:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            call = arguments.normalise(q, k, v, causal=True, segment_ids=ids)
+            return BACKENDS[backend].attend(*call)
+
+        out, pull_back = jax.vjp(attend, *qkv)
+        return [out, *pull_back(d_out)]
+
+    # This process's own device: a probe must not wait for other processes.
+    inputs = jax.device_put(([q, k, v], ids, d_out), jax.local_devices()[0])
+    got = dict(zip(("out", "q", "k", "v"), jax.device_get(both_passes(*inputs)), strict=True))
+    deviations = oracle.compare(got, d_out, q=q, k=k, v=v, causal=True, segment_ids=ids)
+    for name, deviation in deviations.items():
+        if not deviation.ok:
+            what = "the output" if name == "out" else f"the gradient of {name}"
+            raise ArithmeticError(f"{what} is off by {deviation}")

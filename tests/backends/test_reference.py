@@ -1,0 +1,130 @@
+"""What the reference promises beyond the conformance suite, and the oracle that judges both."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import levattn
+from levattn.problem import oracle
+from support.cases import assert_matches, case, documents, normal, quick_jit, split
+
+attend = functools.partial(levattn.attention, backend="reference", precision="highest")
+
+
+def test_the_oracle_agrees_with_jax():
+    call, d_out = case(length=40, dtype="float32", bias=normal(2, 4, 40, 40), window=9).draw()
+
+    @jax.jit
+    def theirs(floats):
+        def dense(x):
+            return jax.nn.dot_product_attention(
+                x["q"], x["k"], x["v"], x["bias"], is_causal=True, local_window_size=(8, 0)
+            )
+
+        out, pull_back = jax.vjp(dense, floats)
+        return {"out": out, **pull_back(d_out)[0]}
+
+    with jax.default_matmul_precision("highest"):
+        assert_matches(theirs(split(call)[0]), call, d_out)
+
+
+def featureful():
+    """A float64 call with every differentiable feature, a cotangent, and a direction to move in."""
+    call, d_out = case(
+        length=140,
+        size=8,
+        dtype="float64",
+        soft_cap=2.0,
+        dropout_rate=0.3,
+        bias=normal(1, 4, 140, 140, dtype="float64"),
+        sinks=normal(4),
+        causal_offset=-3,
+        segment_ids=documents(2, 140, 40),
+    ).draw()
+    floats = split(call)[0]
+    direction = {n: normal(*x.shape, dtype=x.dtype, seed=len(n)) for n, x in floats.items()}
+    return call, d_out, direction
+
+
+def slope(call, d_out, direction, step=1e-5):
+    """Central differences of all the oracle's results."""
+
+    def moved(by):
+        floats = {name: call[name] + by * x.astype(float) for name, x in direction.items()}
+        return oracle.evaluate(d_out, **call | floats)
+
+    ahead, behind = moved(step), moved(-step)
+    return {name: (ahead[name] - behind[name]) / (2 * step) for name in ahead}
+
+
+@pytest.mark.parametrize("name", oracle.DIFFERENTIABLE)
+def test_the_oracles_gradients_agree_with_differences(name):
+    call, d_out, direction = featureful()
+    expected = np.vdot(slope(call, d_out, {name: direction[name]})["out"], d_out)
+    gradient = oracle.evaluate(d_out, **call)[name]
+    assert np.vdot(gradient, direction[name]) == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_tolerance_rejects_one_leaked_key_and_nan():
+    call, d_out = case(window=64).draw()
+    leaky = oracle.evaluate(d_out, **call | {"window": 65})
+    assert not any(deviation.ok for deviation in oracle.compare(leaky, d_out, **call).values())
+    exact = oracle.evaluate(d_out, **call)
+    exact["k"][0, 0, 0, 0] = np.nan
+    verdicts = {name: d.ok for name, d in oracle.compare(exact, d_out, **call).items()}
+    assert verdicts == {"out": True, "q": True, "k": False, "v": True}
+
+
+def test_forward_mode_and_second_derivatives_in_float64():
+    with jax.enable_x64():
+        call, d_out, direction = featureful()
+
+        def both_passes(floats):
+            out, pull_back = jax.vjp(lambda floats: attend(**call | floats), floats)
+            return {"out": out, **pull_back(d_out)[0]}
+
+        @quick_jit
+        def derivatives(floats):
+            forward = jax.jvp(lambda floats: attend(**call | floats), (floats,), (direction,))[1]
+            return forward, jax.jvp(both_passes, (floats,), (direction,))[1]
+
+        forward, second = derivatives(split(call)[0])
+        for name, expected in slope(call, d_out, direction).items():
+            np.testing.assert_allclose(second[name], expected, atol=1e-6, rtol=1e-6, err_msg=name)
+        np.testing.assert_allclose(forward, second["out"], atol=1e-12)
+
+
+@pytest.mark.parametrize("remat", [jax.checkpoint, lambda layer: layer], ids=["remat", "plain"])
+def test_memory_is_linear_in_length_within_a_scan_over_layers(remat):
+    def loss(q, ids):
+        def layer(q, _):
+            return attend(q, q, q, causal=True, segment_ids=ids), None
+
+        return jax.lax.scan(remat(layer), q, length=2)[0].sum()
+
+    def scratch(length):
+        q = jax.ShapeDtypeStruct((1, length, 1, 32), jnp.float32)
+        ids = jax.ShapeDtypeStruct((1, length), jnp.int32)
+        return (
+            quick_jit(jax.grad(loss)).lower(q, ids).compile().memory_analysis().temp_size_in_bytes
+        )
+
+    assert scratch(65536) <= 10 * scratch(8192)
+
+
+def test_emptied_tiles_are_not_computed_in_either_pass():
+    """NaN in a tile that is only masked would spread through the products."""
+    call, d_out = case(length=256, dtype="float32").draw()
+    call["v"][:, 128:] = call["k"][:, 128:] = np.nan
+
+    @quick_jit
+    def both_passes(q):
+        out, pull_back = jax.vjp(lambda q: attend(**call | {"q": q}), q)
+        return jnp.stack([out, *pull_back(d_out)])
+
+    results = both_passes(call["q"])
+    assert np.isfinite(results[:, :, :128]).all()
+    assert np.isnan(results[:, :, 128:]).all()

@@ -1,0 +1,87 @@
+"""Ranks with different machines take one backend: by description, and in two real processes."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from levattn import request
+from levattn.machines import MACHINES
+from levattn.machines.native import LoadFailure
+from levattn.problem import LLAMA_LAYER
+from levattn.request import AttentionBackend
+from levattn.selection import agreement, select
+from support.processes import free_port
+
+H100 = MACHINES["h100"]
+NO_MODULE = replace(H100, build=LoadFailure(absent=True, error="ModuleNotFoundError"))
+BROKEN_CUDNN = replace(H100, failed_probes=((AttentionBackend.CUDNN, "no NVRTC"),))
+
+
+def chooser(wanted="auto", problem=LLAMA_LAYER):
+    return functools.partial(select, problem, request=request.parse(wanted), from_levanter=True)
+
+
+def agreed(machines, *args):
+    return agreement.decide(chooser(*args), dict(enumerate(machines)))
+
+
+@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("wanted", ["auto", "flash", "cudnn,levanter"])
+def test_equal_ranks_decide_as_one_does(name, wanted):
+    assert agreed([MACHINES[name]] * 3, wanted) == chooser(wanted)(MACHINES[name])
+
+
+def test_the_rank_that_holds_the_others_back_is_named():
+    decision = agreed([H100, H100, NO_MODULE, H100])
+    assert decision.backend == "cudnn"
+    assert "flash: on rank 2: the compiled module" in str(decision)
+
+
+def test_the_choice_suits_all_ranks_even_if_it_is_the_best_of_none():
+    decision = agreed([NO_MODULE, BROKEN_CUDNN, *[NO_MODULE] * 10])
+    assert decision.backend == "reference"
+    assert "flash: on ranks 0, 2, 3, 4, 5, 6, 7, 8 and 3 more: " in str(decision)
+    assert "cudnn: on rank 1: failed a small forward and backward probe" in str(decision)
+
+
+def test_an_objection_that_all_share_names_no_rank():
+    decision = agreed([H100, NO_MODULE], "flash", replace(LLAMA_LAYER, dtype="float32"))
+    assert decision.backend is None
+    assert "flash: needs bfloat16 or float16" in str(decision)
+
+
+def test_two_real_processes():
+    """See `two_ranks.py` for what each of them does."""
+    script, port = Path(__file__).with_name("two_ranks.py"), str(free_port())
+    start = time.monotonic()
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, script, str(rank), port],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        first, second = (rank.communicate(timeout=120)[0] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert time.monotonic() - start < 60
+
+    assert "alone: 16.0" in first and "alone:" not in second
+    assert first.count("levattn: using reference") == 2 and "levattn: using" not in second
+    assert "heard nothing" not in first + second
+    for rank, output in zip(ranks, (first, second), strict=True):
+        assert "together: 32.0" in output
+        assert "flash cannot serve" in output
+        assert "flash: on rank 1: the compiled module" in output
+        assert rank.returncode == 1

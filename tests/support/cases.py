@@ -1,0 +1,248 @@
+"""The calls that every backend must either get right or decline, and how to judge them."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import levattn
+from levattn.problem import arguments, oracle
+
+
+def runs(*rows):
+    """Segment ids from rows of (id, count) pairs."""
+    return np.stack([np.repeat(*np.array(row).T) for row in rows]).astype(np.int32)
+
+
+def documents(batch, length, median, seed=0):
+    """Segment ids as Levanter packs them: rising from 0, with lengths spread widely."""
+    sizes = np.random.default_rng(seed).lognormal(np.log(median), 1, (batch, length))
+    ends = np.cumsum(np.maximum(sizes.astype(int), 1), axis=1)
+    return np.stack([np.searchsorted(row, np.arange(length), "right") for row in ends]).astype("i4")
+
+
+def normal(*shape, dtype="float32", seed=1):
+    return np.random.default_rng(seed).standard_normal(shape).astype(jnp.dtype(dtype))
+
+
+def coins(*shape):
+    return np.random.default_rng(2).random(shape) < 0.6
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int = 2
+    length: int = 200
+    kv_length: int | None = None
+    heads: int = 4
+    kv_heads: int = 2
+    size: int = 64
+    value_size: int | None = None
+    dtype: str = "bfloat16"
+    spread: float = 1.0
+    """The standard deviation of q, and so of the scaled logits."""
+    options: dict = field(default_factory=dict)
+
+    def draw(self, seed=0):
+        """The keywords of the call, and a cotangent."""
+        random = np.random.default_rng(seed)
+        kv_length, value_size = self.kv_length or self.length, self.value_size or self.size
+
+        def array(length, heads, size, spread=1.0):
+            values = spread * random.standard_normal((self.batch, length, heads, size))
+            return values.astype(jnp.dtype(self.dtype))
+
+        call = {
+            "q": array(self.length, self.heads, self.size, self.spread),
+            "k": array(kv_length, self.kv_heads, self.size),
+            "v": array(kv_length, self.kv_heads, value_size),
+            **self.options,
+        }
+        if call.get("dropout_rate"):
+            call["dropout_key"] = jax.random.key(seed)
+        return call, array(self.length, self.heads, value_size)
+
+
+def case(**keywords):
+    """Causal unless told otherwise. A keyword that is no field of `Case` goes to the call."""
+    shape = {name: keywords.pop(name) for name in Case.__annotations__ if name in keywords}
+    return Case(**shape, options={"causal": True, **keywords})
+
+
+def quick_jit(function):
+    """On a CPU these tests spend their time compiling, and this halves it."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return jax.jit(function, compiler_options=options)
+
+
+def split(call):
+    """The arrays to differentiate, the other arrays, and what is static."""
+    floats = {name: call[name] for name in oracle.DIFFERENTIABLE if name in call}
+    arrays = {
+        name: value
+        for name, value in call.items()
+        if name not in floats and isinstance(value, np.ndarray | jax.Array | tuple)
+    }
+    return floats, arrays, {n: v for n, v in call.items() if n not in floats and n not in arrays}
+
+
+def problem_of(call):
+    floats, arrays, static = split(call)
+    problems = []
+    jax.eval_shape(
+        lambda given: problems.append(arguments.normalise(**given, **static)[0]), floats | arrays
+    )
+    return problems[0]
+
+
+def both_passes(backend, call, transform=lambda attend: attend):
+    """A function of (call, d_out), compiled once for calls that differ from `call` only in data.
+
+    Every array is a run-time input. `transform` wraps the function of (floats, other arrays).
+    """
+    static = split(call)[2]
+
+    @transform
+    def attend(floats, arrays):
+        return levattn.attention(**floats, **arrays, **static, precision="highest", backend=backend)
+
+    @quick_jit
+    def compiled(floats, arrays, d_out):
+        out, pull_back = jax.vjp(lambda floats: attend(floats, arrays), floats)
+        return {"out": out, **pull_back(d_out)[0]}
+
+    return lambda call, d_out: jax.device_get(compiled(*split(call)[:2], d_out))
+
+
+def assert_matches(got, call, d_out):
+    call = {name: value for name, value in call.items() if name != "deterministic"}
+    deviations = oracle.compare(got, d_out, **call)
+    wrong = {name: str(deviation) for name, deviation in deviations.items() if not deviation.ok}
+    assert not wrong, wrong
+    for name, result in got.items():
+        assert result.dtype == call["q" if name == "out" else name].dtype, name
+
+
+PACKED = documents(2, 200, 30)
+LONG_PACKED = documents(2, 700, 120)
+SINKS = 2 * normal(4)
+_TWO_SIDED = runs([(0, 40), (7, 60), (3, 50)]), runs([(3, 100), (0, 130), (5, 70)])
+_EVERYTHING = {
+    "window": 150,
+    "causal_offset": np.array([-3, 5], np.int32),
+    "soft_cap": 8.0,
+    "spread": 3.0,
+    "sinks": SINKS,
+    "dropout_rate": 0.2,
+}
+
+CASES = {
+    "causal": case(length=512, size=128),
+    "unmasked": case(length=256, causal=False),
+    "unmasked-ragged": case(length=333, size=128, causal=False),
+    "scale": case(scale=0.3),
+    "scale-negative": case(scale=-0.2, segment_ids=PACKED),
+    "scale-zero": case(scale=0.0),
+    "large-logits": case(spread=30.0, segment_ids=PACKED),
+    "float16": case(dtype="float16", size=128),
+    "float16-window-packed": case(dtype="float16", window=20, segment_ids=PACKED),
+    "float32": case(dtype="float32", segment_ids=PACKED),
+    **{
+        f"length-{n}": case(batch=1 if n > 1000 else 2, length=n, heads=2, kv_heads=1, size=size)
+        for n, size in zip((1, 2, 63, 65, 127, 129, 1025, 1536), (64, 128) * 4, strict=True)
+    },
+    "length-129-packed": case(length=129, size=128, segment_ids=documents(2, 129, 20)),
+    "lengths-2-5": case(length=2, kv_length=5),
+    "lengths-5-2": case(length=5, kv_length=2),
+    "lengths-100-384": case(length=100, kv_length=384, size=128),
+    "lengths-384-128": case(length=384, kv_length=128),
+    "lengths-300-70-window": case(length=300, kv_length=70, window=40),
+    "cross-attention": case(length=77, kv_length=450, causal=False),
+    "packed": case(length=700, size=128, segment_ids=LONG_PACKED),
+    "packed-not-causal": case(length=700, causal=False, segment_ids=LONG_PACKED),
+    "packed-awkward-ids": case(
+        batch=5,
+        length=300,
+        segment_ids=runs(
+            [(0, 128), (1, 1), (2, 171)],
+            [(273, 90), (274, 140), (-1, 70)],
+            [(-1, 135), (0, 100), (1, 65)],
+            [(4, 60), (9, 150), (4, 90)],
+            [(2**31 - 1, 100), (0, 100), (-(2**31), 100)],
+        ),
+    ),
+    "packed-scattered": case(
+        length=300, size=128, segment_ids=np.random.default_rng(3).integers(-2, 3, (2, 300), "i4")
+    ),
+    "packed-one-token-each": case(segment_ids=np.arange(400, dtype="i4").reshape(2, 200)),
+    "packed-two-sided": case(
+        batch=1, length=150, kv_length=300, causal=False, segment_ids=_TWO_SIDED
+    ),
+    **{
+        f"group-{heads // kv_heads}": case(heads=heads, kv_heads=kv_heads, segment_ids=PACKED)
+        for heads, kv_heads in ((3, 3), (6, 2), (8, 2), (6, 1), (8, 1), (16, 1))
+    },
+    "group-3-size-128": case(heads=6, size=128),
+    **{f"size-{n}": case(size=n, segment_ids=PACKED) for n in (20, 80, 96)},
+    "size-256": case(length=700, size=256, segment_ids=LONG_PACKED),
+    "size-192-value-128": case(length=333, size=192, value_size=128),
+    "size-32-value-72": case(size=32, value_size=72),
+    "size-320": case(length=70, size=320),
+    "window": case(length=700, size=128, window=200),
+    "window-longer-than-row": case(window=4096),
+    "bidirectional": case(length=450, causal=False, bidirectional_window=64),
+    "bidirectional-packed": case(causal=False, bidirectional_window=9, segment_ids=PACKED),
+    "offset-static": case(length=70, kv_length=300, causal_offset=230),
+    "offset-traced": case(
+        batch=4, kv_length=330, size=128, causal_offset=np.array([130, 0, -140, 9999], np.int32)
+    ),
+    "soft-cap": case(soft_cap=5.0, spread=10.0),
+    "soft-cap-bias": case(soft_cap=5.0, spread=10.0, bias=normal(1, 4, 200, 200)),
+    "soft-cap-size-256": case(size=256, soft_cap=50.0, spread=9.0, segment_ids=PACKED),
+    "sinks": case(size=128, sinks=SINKS),
+    "sinks-window-packed": case(
+        length=700, heads=8, kv_heads=1, window=128, sinks=normal(8), segment_ids=LONG_PACKED
+    ),
+    "dropout": case(length=333, size=128, dropout_rate=0.5),
+    "deterministic": case(length=700, size=128, segment_ids=LONG_PACKED, deterministic=True),
+    "bias-float32": case(bias=normal(2, 4, 200, 200)),
+    "bias-on-keys": case(causal=False, bias=normal(4, 1, 200, dtype="bfloat16")),
+    "mask-on-keys": case(causal=False, mask=coins(2, 1, 1, 200)),
+    "mask-per-head": case(mask=coins(4, 200, 200), segment_ids=PACKED),
+    **{
+        f"everything-{size}-{dtype}": case(
+            length=700, size=size, dtype=dtype, segment_ids=LONG_PACKED, **_EVERYTHING
+        )
+        for size, dtype in ((64, "bfloat16"), (128, "float16"), (256, "bfloat16"), (24, "float32"))
+    },
+    "everything-latent-deterministic": case(
+        size=192, value_size=128, segment_ids=PACKED % 3, deterministic=True, **_EVERYTHING
+    ),
+}
+
+MAY_DECLINE = {
+    "reference": lambda problem, machine: False,
+    "flash": lambda problem, machine: (
+        machine.platform != "cpu"
+        and (
+            problem.has_mask
+            or problem.has_bias
+            or problem.dtype == "float32"
+            or problem.head_size > 256
+        )
+    ),
+    "cudnn": lambda problem, machine: (
+        problem.has_bias
+        or problem.has_sinks
+        or problem.soft_cap is not None
+        or problem.dropout_rate > 0
+        or problem.deterministic
+        or problem.dtype == "float32"
+        or problem.head_size > 128
+        or problem.batch > 65535
+        or (problem.packed and problem.q_len > 32768)
+        or problem.batch * problem.q_len * problem.heads * problem.head_size >= 2**31
+    ),
+}
+"""So that no backend can pass by declining what it is meant to serve."""
