@@ -5,9 +5,9 @@
 #include <string>
 #include <utility>
 
-#include "arguments.h"
 #include "cpu/passes.h"
 #include "cpu/plan.h"
+#include "ffi/arguments.h"
 
 namespace levattn::cpu {
 namespace {

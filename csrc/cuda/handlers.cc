@@ -1,7 +1,7 @@
 #include "cuda/handlers.h"
 
-#include "arguments.h"
 #include "cuda/launch.h"
+#include "ffi/arguments.h"
 
 namespace levattn::cuda {
 namespace {

@@ -27,17 +27,17 @@ list(JOIN numbers "," machine_code)
 
 set(here "${CMAKE_CURRENT_LIST_DIR}")
 set(ampere "${here}/ampere/key_gradients.cu" "${here}/ampere/forward.cu"
-           "${here}/ampere/query_gradients.cu" "${here}/ampere/backward.cu" "${here}/plan.cu")
+           "${here}/ampere/query_gradients.cu" "${here}/ampere/backward.cu" "${here}/attention/plan.cu")
 set_source_files_properties(
   ${ampere} PROPERTIES COMPILE_OPTIONS "-arch=compute_${oldest};-code=${machine_code},compute_${oldest}")
 target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})
 
 if("90a" IN_LIST architectures)
-  set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/fused/launch.cu"
-             "${here}/hopper/split/launch.cu" "${here}/hopper/tensor_map.cu")
+  set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/backward/fused/launch.cu"
+             "${here}/hopper/backward/split/launch.cu" "${here}/hopper/ptx/tensor_map.cu")
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS
                                                    "-gencode=arch=compute_90a,code=sm_90a")
-  target_sources(_native PRIVATE "${here}/hopper/backward.cc" ${hopper})
+  target_sources(_native PRIVATE "${here}/hopper/backward/launch.cc" ${hopper})
   target_compile_definitions(_native PRIVATE LEVATTN_HOPPER)
 endif()
 

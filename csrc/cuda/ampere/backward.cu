@@ -4,10 +4,10 @@
 // other gives a block the whole group and leaves dq to a kernel of its own. That one is
 // deterministic, and the only one with room for head sizes above 128.
 #include "cuda/ampere/gradients.cuh"
+#include "cuda/attention/query_stats.cuh"
+#include "cuda/attention/variants.cuh"
 #include "cuda/launch.h"
-#include "cuda/query_stats.cuh"
-#include "cuda/section_order.cuh"
-#include "cuda/variants.cuh"
+#include "cuda/primitives/section_order.cuh"
 
 namespace levattn::cuda::ampere {
 namespace {

@@ -2,10 +2,10 @@
 // and all compute.
 #pragma once
 
-#include "cuda/array.cuh"
-#include "cuda/section_order.cuh"
-#include "cuda/tile.cuh"
-#include "cuda/variants.cuh"
+#include "cuda/attention/variants.cuh"
+#include "cuda/primitives/array.cuh"
+#include "cuda/primitives/section_order.cuh"
+#include "cuda/primitives/tile.cuh"
 
 namespace levattn::cuda::ampere {
 

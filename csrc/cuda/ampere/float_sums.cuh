@@ -2,8 +2,8 @@
 // fragment's registers, so that each atomic instruction of a warp covers one line of memory.
 #pragma once
 
-#include "cuda/array.cuh"
-#include "cuda/host.cuh"
+#include "cuda/primitives/array.cuh"
+#include "cuda/primitives/host.cuh"
 
 namespace levattn::cuda::ampere {
 

@@ -3,9 +3,9 @@
 // softmax.
 #include "cuda/ampere/product.cuh"
 #include "cuda/ampere/query_rows.cuh"
-#include "cuda/dropout.cuh"
+#include "cuda/attention/dropout.cuh"
+#include "cuda/attention/softmax.cuh"
 #include "cuda/launch.h"
-#include "cuda/softmax.cuh"
 
 namespace levattn::cuda::ampere {
 namespace forward_pass {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ampere/float_sums.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/attention/softmax.cuh"
 
 namespace levattn::cuda::ampere {
 

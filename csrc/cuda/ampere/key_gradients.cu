@@ -5,7 +5,7 @@
 #include "cuda/ampere/block.cuh"
 #include "cuda/ampere/gradients.cuh"
 #include "cuda/ampere/product.cuh"
-#include "cuda/score_gradient.cuh"
+#include "cuda/attention/score_gradient.cuh"
 
 namespace levattn::cuda::ampere {
 namespace key_pass {

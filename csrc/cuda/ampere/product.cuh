@@ -2,7 +2,7 @@
 // load of the right operand.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "cuda/primitives/tile.cuh"
 
 namespace levattn::cuda::ampere {
 

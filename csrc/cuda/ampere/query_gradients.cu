@@ -3,7 +3,7 @@
 #include "cuda/ampere/gradients.cuh"
 #include "cuda/ampere/product.cuh"
 #include "cuda/ampere/query_rows.cuh"
-#include "cuda/score_gradient.cuh"
+#include "cuda/attention/score_gradient.cuh"
 
 namespace levattn::cuda::ampere {
 namespace query_pass {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ampere/block.cuh"
-#include "cuda/mask.cuh"
+#include "cuda/attention/mask.cuh"
 
 namespace levattn::cuda::ampere {
 

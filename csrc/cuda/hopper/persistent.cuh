@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "call.h"
-#include "cuda/hopper/barrier.cuh"
-#include "cuda/section_order.cuh"
-#include "cuda/variants.cuh"
+#include "cuda/attention/variants.cuh"
+#include "cuda/hopper/ptx/barrier.cuh"
+#include "cuda/primitives/section_order.cuh"
 
 namespace levattn::cuda::hopper {
 

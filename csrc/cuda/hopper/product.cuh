@@ -2,7 +2,7 @@
 // products of a warpgroup finish in order.
 #pragma once
 
-#include "cuda/hopper/wgmma.cuh"
+#include "cuda/hopper/ptx/wgmma.cuh"
 
 namespace levattn::cuda::hopper {
 

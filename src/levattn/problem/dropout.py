@@ -2,7 +2,7 @@
 
 The choice is a hash of a head's two seeds and the (query, key) position. Every backend uses this
 rule, so they all drop the same weights, and a backward pass recomputes the choice instead of
-storing it. `csrc/cuda/dropout.cuh` is the same function.
+storing it. `csrc/cuda/attention/dropout.cuh` is the same function.
 """
 
 import jax

@@ -5,10 +5,10 @@
 // documents make them only a few tiles long.
 #pragma once
 
-#include "cuda/dropout.cuh"
+#include "cuda/attention/dropout.cuh"
+#include "cuda/attention/mask.cuh"
 #include "cuda/hopper/forward/layout.cuh"
-#include "cuda/hopper/stmatrix.cuh"
-#include "cuda/mask.cuh"
+#include "cuda/hopper/ptx/stmatrix.cuh"
 
 namespace levattn::cuda::hopper::forward_pass {
 

@@ -1,6 +1,6 @@
 #include "cuda/hopper/forward/compute.cuh"
 #include "cuda/hopper/forward/load.cuh"
-#include "cuda/hopper/tensor_map.cuh"
+#include "cuda/hopper/ptx/tensor_map.cuh"
 #include "cuda/launch.h"
 
 namespace levattn::cuda::hopper {

@@ -5,10 +5,10 @@
 // would, so it wastes less at the diagonal and at the edges of documents.
 #pragma once
 
+#include "cuda/attention/softmax.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
-#include "cuda/hopper/tma.cuh"
-#include "cuda/softmax.cuh"
+#include "cuda/hopper/ptx/tma.cuh"
 
 namespace levattn::cuda::hopper::forward_pass {
 

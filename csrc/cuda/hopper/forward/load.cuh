@@ -2,8 +2,8 @@
 // their way while this one's keys still stream.
 #pragma once
 
+#include "cuda/attention/mask.cuh"
 #include "cuda/hopper/forward/layout.cuh"
-#include "cuda/mask.cuh"
 
 namespace levattn::cuda::hopper::forward_pass {
 

@@ -1,0 +1,128 @@
+// Applies the plan's spans to a tile of scores. The rows are queries and the columns keys, or the
+// other way round: the code is the same.
+#pragma once
+
+#include <climits>
+
+#include "call.h"
+#include "cuda/primitives/fragment.cuh"
+
+namespace levattn::cuda {
+
+// The smallest span that holds all the non-empty ones added to it.
+struct Hull {
+  int begin = INT_MAX, end = 0;
+
+  LEVATTN_INLINE void add(Span span) {
+    if (span.begin < span.end) {
+      begin = min(begin, span.begin);
+      end = max(end, span.end);
+    }
+  }
+  LEVATTN_INLINE void merge_lanes() {
+    begin = __reduce_min_sync(kAllLanes, begin);
+    end = __reduce_max_sync(kAllLanes, end);
+  }
+  LEVATTN_INLINE bool empty() const { return begin >= end; }
+};
+
+// The hull of `count` spans of one batch row, which a whole warp reads. They go to `copy` too, if
+// given. Positions past the row's end see nothing.
+LEVATTN_INLINE Hull gather_spans(const Span* row, int length, int first, int count,
+                                 Span* copy = nullptr) {
+  Hull hull;
+#pragma unroll 2
+  for (int i = lane_index(); i < count; i += 32) {
+    const Span span = first + i < length ? row[first + i] : Span{0, 0};
+    hull.add(span);
+    if (copy) copy[i] = span;
+  }
+  hull.merge_lanes();
+  return hull;
+}
+
+// The ids of one batch row, and where a thread's two rows are in it.
+struct RowIds {
+  const int *of_rows, *of_columns;
+  int row[2];
+
+  static LEVATTN_INLINE RowIds of_queries(const Call& call, int64_t batch, int first, int second) {
+    return {call.plan.q_ids + batch * call.shape.q_len,
+            call.plan.kv_ids + batch * call.shape.kv_len,
+            {first, second}};
+  }
+  static LEVATTN_INLINE RowIds of_keys(const Call& call, int64_t batch, int first, int second) {
+    const RowIds ids = of_queries(call, batch, first, second);
+    return {ids.of_columns, ids.of_rows, {first, second}};
+  }
+};
+
+// What a thread's two rows can see.
+struct RowMask {
+  Span span[2];
+  bool scattered;
+  // The thread's first column. It goes through a shuffle so that it keeps a register: ptxas would
+  // otherwise read the thread's number again, which queues behind the tensor cores' traffic.
+  int column = __shfl_sync(kAllLanes, fragment_column(0), lane_index());
+
+  // For the rows `first` and `first + 8` of spans that are [batch, length].
+  static LEVATTN_INLINE RowMask read(const Span* spans, int length, const int* scattered,
+                                     int64_t batch, int first) {
+    const auto span = [&](int row) { return row < length ? spans[batch * length + row] : Span{}; };
+    return {{span(first), span(first + 8)}, scattered[batch] != 0};
+  }
+
+  // Whether any row of the warp may see some of these columns.
+  LEVATTN_INLINE bool reaches(int first, int width) const {
+    const auto meets = [&](Span s) { return s.begin < first + width && s.end > first; };
+    return __any_sync(kAllLanes, meets(span[0]) || meets(span[1]));
+  }
+
+  // Sets the hidden scores of the tile that starts at column `first` to -infinity. Interior tiles
+  // cost one vote. `locate_ids()` gives the RowIds; it is called only for scattered ids, so that
+  // they hold no registers otherwise.
+  template <int kWidth, class LocateIds>
+  LEVATTN_INLINE void apply(Fragment<kWidth>& scores, int first, LocateIds locate_ids) const {
+    const bool cut =
+        max(span[0].begin, span[1].begin) > first || min(span[0].end, span[1].end) < first + kWidth;
+    if (!__any_sync(kAllLanes, cut || scattered)) return;
+
+    // One bit a column: the compiler moves seven bits into predicates with one instruction, so a
+    // score costs one select where two comparisons would make it three.
+    uint32_t visible[2];
+    LEVATTN_UNROLLED(r, 2) {
+      visible[r] = columns_before<kWidth>(span[r].end - first) &
+                   ~columns_before<kWidth>(span[r].begin - first);
+    }
+    if (scattered) {
+      const RowIds ids = locate_ids();
+      LEVATTN_UNROLLED(r, 2) visible[r] = same_id(visible[r], ids, ids.row[r], first);
+    }
+    LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, scores.kColumns) {
+      if (!(visible[r] & (1u << c))) scores(r, c) = -INFINITY;
+    }
+  }
+
+ private:
+  // A bit for each of this thread's columns that lies before `limit`.
+  template <int kWidth>
+  LEVATTN_INLINE uint32_t columns_before(int limit) const {
+    static_assert(Fragment<kWidth>::kColumns <= 32);
+    const int reach = min(max(limit - column, 0), kWidth);
+    return __funnelshift_lc(kAllLanes, 0, reach / 8 * 2 + min(reach % 8, 2));
+  }
+
+  // Reads only positions inside a span, which are all in bounds.
+  static LEVATTN_INLINE uint32_t same_id(uint32_t candidates, const RowIds& ids, int row,
+                                         int first) {
+    uint32_t same = 0;
+#pragma unroll 1
+    for (; candidates; candidates &= candidates - 1) {
+      const int c = __ffs(candidates) - 1;
+      same |= uint32_t{ids.of_columns[first + fragment_column(c)] == ids.of_rows[row]} << c;
+    }
+    return same;
+  }
+};
+
+}  // namespace levattn::cuda

@@ -1,0 +1,62 @@
+// The warp that feeds the fused backward kernel. It claims an item only when it has asked for the
+// last of the one before, so items start in nearly the order of the queue.
+#pragma once
+
+#include "cuda/hopper/backward/fused/schedule.cuh"
+
+namespace levattn::cuda::hopper::fused {
+
+template <class Tiles>
+class Loader {
+  using Memory = Shared<Tiles>;
+
+ public:
+  LEVATTN_INLINE Loader(const Params& params, Memory& shared) : p_(params), shared_(shared) {}
+
+  // One thread runs this.
+  LEVATTN_INLINE void run() {
+    const Schedule schedule = Schedule::of(p_);
+    for (Cursor<Memory::kItemSlots> item_at;; item_at.advance()) {
+      Barrier& described = shared_.item_ring.claim(item_at);
+      Item& item = shared_.items[item_at.slot()];
+      item = schedule.item(p_, atomicAdd(p_.work.queue, 1));
+      described.arrive();
+      if (item.heads == 0) return;
+      if (item.steps() > 0) load_item(item);
+    }
+  }
+
+ private:
+  // The loads are in the order in which their slots come free.
+  LEVATTN_INLINE void load_item(const Item& item) {
+    const Origin keys{item.batch, item.key_tile * kKeys, item.key_head};
+    prefetch_tile<typename Memory::Keys>(p_.k, keys);
+    prefetch_tile<typename Memory::Keys>(p_.v, keys);
+    load_step(item, Step::of(item, 0));
+    load_tile(shared_.v[kv_at_.slot()], p_.v, keys, shared_.v_ring.claim(kv_at_));
+    load_tile(shared_.k[kv_at_.slot()], p_.k, keys, shared_.k_ring.claim(kv_at_));
+    kv_at_.advance();
+#pragma unroll 1
+    for (int index = 1; index < item.steps(); ++index) load_step(item, Step::of(item, index));
+  }
+
+  LEVATTN_INLINE void load_step(const Item& item, Step step) {
+    const Origin at{item.batch, step.tile * Tiles::kQueries, step.head};
+    auto& stats = shared_.stats[q_at_.slot()];
+    Barrier& loaded = shared_.q_ring.claim(q_at_);
+    shared_.steps[q_at_.slot()] = {at.position, at.head, Share::of_queries(item, step.tile)};
+    load_tile(shared_.q[q_at_.slot()], p_.q, at, loaded, sizeof(stats));
+    load_stats(stats, p_.stats, p_.call.shape, at, loaded);
+    load_tile(shared_.d_out[d_out_at_.slot()], p_.d_out, at, shared_.d_out_ring.claim(d_out_at_));
+    q_at_.advance();
+    d_out_at_.advance();
+  }
+
+  const Params& p_;
+  Memory& shared_;
+  Cursor<Tiles::kKvSlots> kv_at_;
+  Cursor<Tiles::kQSlots> q_at_;
+  Cursor<Tiles::kDOutSlots> d_out_at_;
+};
+
+}  // namespace levattn::cuda::hopper::fused

@@ -1,0 +1,82 @@
+// Works out which query tiles each key tile visits, for one batch row.
+//
+// The ranges are widened until both of their ends rise with the key tile and no query tile is left
+// out. A query tile's visitors are then consecutive and there is at least one, which is what
+// share.cuh relies on. Documents and bands need no widening.
+#pragma once
+
+#include "cuda/hopper/backward/fused/layout.cuh"
+
+namespace levattn::cuda::hopper::fused {
+
+// Replaces each lane's value by the extreme of those up to it, and of `carry`, which it updates.
+template <class Extreme>
+LEVATTN_INLINE int running(Extreme extreme, int value, int& carry) {
+  LEVATTN_UNROLLED(bit, 5) value = extreme(value, __shfl_up_sync(kAllLanes, value, 1 << bit));
+  value = extreme(value, carry);
+  carry = __shfl_sync(kAllLanes, value, 31);
+  return value;
+}
+
+LEVATTN_INLINE void raise_ends(Span* visits, int key_tiles) {
+  for (int first = 0, carry = 0; first < key_tiles; first += 32) {
+    const int n = first + lane_index();
+    const int end =
+        running([](int a, int b) { return max(a, b); }, n < key_tiles ? visits[n].end : 0, carry);
+    if (n < key_tiles) visits[n].end = end;
+  }
+}
+
+LEVATTN_INLINE void lower_begins(Span* visits, int key_tiles, int query_tiles) {
+  for (int last = key_tiles - 1, carry = query_tiles; last >= 0; last -= 32) {
+    const int n = last - lane_index();
+    const int begin =
+        running([](int a, int b) { return min(a, b); }, n >= 0 ? visits[n].begin : INT_MAX, carry);
+    if (n >= 0) visits[n].begin = n > 0 ? begin : 0;
+  }
+}
+
+// A whole block runs this.
+LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int tile_queries,
+                                int64_t batch) {
+  const int key_tiles = work.key_tiles, query_tiles = work.query_tiles, kv_len = call.shape.kv_len;
+  Span* visits = work.visits + batch * key_tiles;
+  for (int n = warp_index(); n < key_tiles; n += blockDim.x / 32) {
+    const Hull hull = gather_spans(call.plan.kv_spans + batch * kv_len, kv_len, n * kKeys, kKeys);
+    const Span tiles{hull.begin / tile_queries, ceil_div(hull.end, tile_queries)};
+    if (lane_index() == 0) visits[n] = hull.empty() ? Span{query_tiles, 0} : tiles;
+  }
+  __syncthreads();
+  if (warp_index() == 0) raise_ends(visits, key_tiles);
+  if (warp_index() == 1) lower_begins(visits, key_tiles, query_tiles);
+  __syncthreads();
+  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
+    visits[n].end = max(visits[n].end, n + 1 < key_tiles ? visits[n + 1].begin : query_tiles);
+  }
+  __syncthreads();
+
+  // A key tile is the first visitor of the query tiles past its predecessor's end.
+  for (int m = threadIdx.x; m < query_tiles; m += blockDim.x) {
+    int low = 0;
+    for (int high = key_tiles - 1; low < high;) {
+      const int middle = (low + high) / 2;
+      if (visits[middle].end > m) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    work.first_visitors[batch * query_tiles + m] = low;
+  }
+  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
+    const Span own = visits[n], next = visits[min(n + 1, key_tiles - 1)];
+    const unsigned long long tiles = own.end - own.begin, common = own.end - next.begin;
+    const int shift = next.end - own.end;
+    atomicAdd(&work.totals->shift, common * shift);
+    atomicAdd(&work.totals->drift, common * abs(shift - (next.begin - own.begin)));
+    atomicAdd(&work.totals->tiles, tiles);
+    atomicAdd(&work.totals->squared_tiles, tiles * tiles);
+  }
+}
+
+}  // namespace levattn::cuda::hopper::fused

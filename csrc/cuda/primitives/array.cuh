@@ -1,0 +1,66 @@
+// The call's large arrays, and stores to them from registers.
+#pragma once
+
+#include "call.h"
+#include "cuda/primitives/fragment.cuh"
+
+namespace levattn::cuda {
+
+// Where a tile starts in an Array.
+struct Origin {
+  int batch, position, head;
+};
+
+// A dense [batch, length, heads, size] array of 16-bit values.
+struct Array {
+  const void* data;
+  int batch, length, heads, size;
+
+  LEVATTN_INLINE int64_t row_stride() const { return int64_t{heads} * size; }
+  LEVATTN_INLINE uint16_t* row(Origin at) const {
+    return static_cast<uint16_t*>(const_cast<void*>(data)) +
+           (int64_t{at.batch} * length + at.position) * row_stride() + at.head * size;
+  }
+};
+
+inline Array like_q(const Shape& s, const void* data) {
+  return {data, s.batch, s.q_len, s.heads, s.head_size};
+}
+inline Array like_k(const Shape& s, const void* data) {
+  return {data, s.batch, s.kv_len, s.kv_heads, s.head_size};
+}
+inline Array like_v(const Shape& s, const void* data) {
+  return {data, s.batch, s.kv_len, s.kv_heads, s.value_size};
+}
+inline Array like_out(const Shape& s, const void* data) {
+  return {data, s.batch, s.q_len, s.heads, s.value_size};
+}
+
+// Stores `factor` times a warp's 16 rows from `at` on, as far as the array goes. Neighbouring lanes
+// swap half of what they hold, so that a quad writes a whole 32-byte sector.
+template <class T, int kWidth>
+LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& rows, float factor,
+                               int first_column = 0) {
+  const bool odd = lane_index() % 2;
+  const int column = first_column + lane_index() % 4 / 2 * 4 + odd * 8;
+  LEVATTN_UNROLLED(r, 2) {
+    const auto pair = [&](int c) {
+      return pack_pair<T>(rows(r, c) * factor, rows(r, c + 1) * factor);
+    };
+    const int position = at.position + fragment_row(r);
+    const int columns_left = position < array.length ? array.size - column : 0;
+    uint16_t* out = array.row({at.batch, position, at.head}) + column;
+    LEVATTN_UNROLLED(i, kWidth / 16) {
+      const uint32_t low = pair(4 * i), high = pair(4 * i + 2);
+      const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      // As a predicate: the compiler would put a branch around each store.
+      asm volatile(
+          "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(
+              out + 16 * i),
+          "r"(odd ? other : low), "r"(odd ? high : other), "r"(16 * i), "r"(columns_left)
+          : "memory");
+    }
+  }
+}
+
+}  // namespace levattn::cuda
