@@ -7,7 +7,8 @@
 #include "cuda/attention/query_stats.cuh"
 #include "cuda/attention/variants.cuh"
 #include "cuda/launch.h"
-#include "cuda/primitives/section_order.cuh"
+#include "cuda/primitives/carver.h"
+#include "cuda/primitives/section_order.h"
 
 namespace levattn::cuda::ampere {
 namespace {
@@ -58,11 +59,10 @@ int fastest_block_heads(const Shape& s) {
 
 // Chooses the form, gives sums to the gradients that need them, and returns their bytes.
 size_t carve(Backward& backward, const Shape& s, bool deterministic, void* workspace) {
-  size_t bytes = 0;
+  Carver carver(workspace);
   const auto take = [&](const Array& array) {
-    const auto sums = FloatSums::like(
-        array, reinterpret_cast<float*>(reinterpret_cast<uintptr_t>(workspace) + bytes));
-    bytes += sums.floats(s.batch) * sizeof(float);
+    FloatSums sums = FloatSums::like(array);
+    sums.data = carver.take<float>(sums.floats(s.batch));
     return sums;
   };
   const int group = s.heads / s.kv_heads;
@@ -74,7 +74,7 @@ size_t carve(Backward& backward, const Shape& s, bool deterministic, void* works
     backward.dk_sums = take(like_k(s, nullptr));
     backward.dv_sums = take(like_v(s, nullptr));
   }
-  return bytes;
+  return carver.bytes();
 }
 
 }  // namespace

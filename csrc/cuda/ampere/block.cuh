@@ -4,7 +4,8 @@
 
 #include "cuda/attention/variants.cuh"
 #include "cuda/primitives/array.cuh"
-#include "cuda/primitives/section_order.cuh"
+#include "cuda/primitives/host.cuh"
+#include "cuda/primitives/section_order.h"
 #include "cuda/primitives/tile.cuh"
 
 namespace levattn::cuda::ampere {
@@ -36,8 +37,8 @@ inline SectionOrder query_order(const Shape& s, int rows) {
 
 // Under a causal mask the last queries have the most work, so they go first.
 LEVATTN_INLINE Origin own_queries(const SectionOrder& order, int heads, int rows) {
-  const auto [lane, rank] = order.item(blockIdx.x);
-  return {lane / heads, (order.tiles - 1 - rank) * rows, lane % heads};
+  const auto [head_set, rank] = order.item(blockIdx.x);
+  return {head_set / heads, (order.tiles - 1 - rank) * rows, head_set % heads};
 }
 
 // Starts a copy of 16 bytes, or fills them with zeros.

@@ -13,8 +13,8 @@ struct FloatSums {
   float* data;               // [batch, heads, rows, columns, kSquare], or null
   int heads, rows, columns;  // the last two in squares
 
-  static FloatSums like(const Array& array, float* data) {
-    return {data, array.heads, ceil_div(array.length, 16), ceil_div(array.size, 16)};
+  static FloatSums like(const Array& array) {
+    return {nullptr, array.heads, ceil_div(array.length, 16), ceil_div(array.size, 16)};
   }
   int64_t floats(int batch) const {
     return int64_t{checked_count(int64_t{batch} * heads * rows)} * columns * kSquare;

@@ -12,18 +12,22 @@ namespace key_pass {
 
 constexpr int kKeys = kBlockKeys, kWarps = kKeys / kWarpRows, kThreads = 32 * kWarps;
 
-template <int kSize, bool kWithDk, bool kWithDv>
+enum class Gradients { kAll, kDkAlone, kDvAlone };
+
+template <int kSize, Gradients kGradients>
 struct Tiling {
   static constexpr int kHeadSize = kSize, kValueSize = kSize;
   static constexpr int kQueries = 4096 / kSize;  // a dq tile is four squares of 32 x 32
-  static constexpr bool kDk = kWithDk, kDv = kWithDv, kDq = kDk && kDv;
+  static constexpr bool kDk = kGradients != Gradients::kDvAlone;
+  static constexpr bool kDv = kGradients != Gradients::kDkAlone;
+  static constexpr bool kDq = kGradients == Gradients::kAll;
 };
 
-using Size64 = Tiling<64, true, true>;
-using Size128 = Tiling<128, true, true>;
+using Size64 = Tiling<64, Gradients::kAll>;
+using Size128 = Tiling<128, Gradients::kAll>;
 // One gradient fills the registers.
-using Size256Dk = Tiling<256, true, false>;
-using Size256Dv = Tiling<256, false, true>;
+using Size256Dk = Tiling<256, Gradients::kDkAlone>;
+using Size256Dv = Tiling<256, Gradients::kDvAlone>;
 
 struct Params : Backward {
   SectionOrder order;
@@ -66,10 +70,10 @@ class Block {
   LEVATTN_INLINE explicit Block(const Params& params)
       : p_(params), shared_(shared_memory<Shared<Tiles>>()), warp_(warp_index()) {
     const Shape& shape = p_.call.shape;
-    const auto [lane, tile] = p_.order.item(blockIdx.x);
-    const int lanes_per_row = shape.heads / p_.block_heads;
-    first_head_ = lane % lanes_per_row * p_.block_heads;
-    keys_ = {lane / lanes_per_row, tile * kKeys, first_head_ / (shape.heads / shape.kv_heads)};
+    const auto [head_set, tile] = p_.order.item(blockIdx.x);
+    const int sets_per_row = shape.heads / p_.block_heads;
+    first_head_ = head_set % sets_per_row * p_.block_heads;
+    keys_ = {head_set / sets_per_row, tile * kKeys, first_head_ / (shape.heads / shape.kv_heads)};
   }
 
   LEVATTN_INLINE void run() {

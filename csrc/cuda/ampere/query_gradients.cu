@@ -8,9 +8,9 @@
 namespace levattn::cuda::ampere {
 namespace query_pass {
 
-using Size64 = QueryTiling<64, 4, 2, 32>;
-using Size128 = QueryTiling<128, 4, 2, 32>;
-using Size256 = QueryTiling<256, 4, 1, 32>;
+struct Size64 : QueryTiling<QuerySizes{.size = 64, .warps = 4, .stack = 2, .keys = 32}> {};
+struct Size128 : QueryTiling<QuerySizes{.size = 128, .warps = 4, .stack = 2, .keys = 32}> {};
+struct Size256 : QueryTiling<QuerySizes{.size = 256, .warps = 4, .stack = 1, .keys = 32}> {};
 
 struct Params : Backward {
   SectionOrder order;

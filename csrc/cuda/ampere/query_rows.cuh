@@ -6,13 +6,20 @@
 
 namespace levattn::cuda::ampere {
 
-template <int kSize, int kWarpCount, int kStackCount, int kKeyCount>
+struct QuerySizes {
+  int size;  // of heads and values alike
+  int warps;
+  int stack;  // fragments of 16 queries that a warp holds
+  int keys;   // in a tile
+};
+
+template <QuerySizes kSizes>
 struct QueryTiling {
-  static constexpr int kHeadSize = kSize, kValueSize = kSize;
-  static constexpr int kThreads = 32 * kWarpCount, kStack = kStackCount;
-  static constexpr int kRows = kWarpCount * kStack * kWarpRows, kKeys = kKeyCount;
-  using Queries = Tile<kRows, kSize>;
-  using Keys = Tile<kKeys, kSize>;
+  static constexpr int kHeadSize = kSizes.size, kValueSize = kSizes.size;
+  static constexpr int kThreads = 32 * kSizes.warps, kStack = kSizes.stack;
+  static constexpr int kRows = kSizes.warps * kStack * kWarpRows, kKeys = kSizes.keys;
+  using Queries = Tile<kRows, kHeadSize>;
+  using Keys = Tile<kKeys, kHeadSize>;
 };
 
 template <class Tiles>

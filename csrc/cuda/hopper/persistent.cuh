@@ -7,7 +7,8 @@
 #include "call.h"
 #include "cuda/attention/variants.cuh"
 #include "cuda/hopper/ptx/barrier.cuh"
-#include "cuda/primitives/section_order.cuh"
+#include "cuda/primitives/host.cuh"
+#include "cuda/primitives/section_order.h"
 
 namespace levattn::cuda::hopper {
 

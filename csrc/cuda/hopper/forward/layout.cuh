@@ -12,23 +12,43 @@
 
 namespace levattn::cuda::hopper::forward_pass {
 
-template <int kHead, int kValue, int kWarpgroupCount, int kKeyCount, int kQ, int kKv>
+struct Sizes {
+  int head_size, value_size;
+  int warpgroups = 2;  // that compute, with 64 query rows each
+  int keys;            // in a tile
+  int q_slots;         // tiles of queries in shared memory
+  int kv_slots;        // the same for keys, and for values
+};
+
+template <Sizes kSizes>
 struct Tiling {
-  static constexpr int kHeadSize = kHead, kValueSize = kValue;
-  static constexpr int kWarpgroups = kWarpgroupCount, kWarps = 4 * kWarpgroups;
-  static constexpr int kRows = kWarpgroups * kWarpgroupRows, kKeys = kKeyCount;
-  static constexpr int kQSlots = kQ, kKvSlots = kKv;
+  static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
+  static constexpr int kWarpgroups = kSizes.warpgroups, kWarps = 4 * kWarpgroups;
+  static constexpr int kRows = kWarpgroups * kWarpgroupRows, kKeys = kSizes.keys;
+  static constexpr int kQSlots = kSizes.q_slots, kKvSlots = kSizes.kv_slots;
   static constexpr int kStagedPanels = std::min(2, kValueSize / kPanelColumns);
 };
 
 // At size 64 the softmax takes as long as the products, so a third warpgroup has time to fill. Its
 // 192 rows waste too much at the diagonal, though, if they all belong to one head.
-using Size64 = Tiling<64, 64, 2, 128, 2, 4>;
-using Size64Grouped = Tiling<64, 64, 3, 80, 2, 4>;
+struct Size64
+    : Tiling<Sizes{.head_size = 64, .value_size = 64, .keys = 128, .q_slots = 2, .kv_slots = 4}> {};
+struct Size64Grouped : Tiling<Sizes{.head_size = 64,
+                                    .value_size = 64,
+                                    .warpgroups = 3,
+                                    .keys = 80,
+                                    .q_slots = 2,
+                                    .kv_slots = 4}> {};
 // From here on, shared memory is the limit.
-using Size128 = Tiling<128, 128, 2, 128, 2, 2>;
-using Size192 = Tiling<192, 128, 2, 96, 1, 2>;
-using Size256 = Tiling<256, 256, 2, 64, 1, 2>;
+struct Size128
+    : Tiling<Sizes{.head_size = 128, .value_size = 128, .keys = 128, .q_slots = 2, .kv_slots = 2}> {
+};
+struct Size192
+    : Tiling<Sizes{.head_size = 192, .value_size = 128, .keys = 96, .q_slots = 1, .kv_slots = 2}> {
+};
+struct Size256
+    : Tiling<Sizes{.head_size = 256, .value_size = 256, .keys = 64, .q_slots = 1, .kv_slots = 2}> {
+};
 
 struct Params {
   CUtensorMap q, k, v, out;

@@ -11,11 +11,11 @@ namespace levattn::cuda::hopper::forward_pass {
 template <class Tiles>
 LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
   const Shape& shape = p.call.shape;
-  const auto [lane, rank] = p.order.item(index);
-  const int lanes_per_row = shape.heads >> p.head_bits, positions = Tiles::kRows >> p.head_bits;
+  const auto [head_set, rank] = p.order.item(index);
+  const int sets_per_row = shape.heads >> p.head_bits, positions = Tiles::kRows >> p.head_bits;
   // Under a causal mask the last queries have the most work, so they go first.
-  const Origin at{lane / lanes_per_row, (p.order.tiles - 1 - rank) * positions,
-                  lane % lanes_per_row << p.head_bits};
+  const Origin at{head_set / sets_per_row, (p.order.tiles - 1 - rank) * positions,
+                  head_set % sets_per_row << p.head_bits};
 
   const int scattered = p.call.plan.scattered[at.batch];
   const Hull keys = gather_spans(p.call.plan.q_spans + int64_t{at.batch} * shape.q_len, shape.q_len,

@@ -4,6 +4,7 @@
 #include "cuda/hopper/backward/fused/visits.cuh"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/ptx/tensor_map.cuh"
+#include "cuda/primitives/carver.h"
 
 namespace levattn::cuda::hopper::fused {
 
@@ -47,10 +48,7 @@ template <class Tiles>
 Carving carve(const Shape& s, void* memory) {
   Carving carving{};
   Workspace& work = carving.work;
-  const auto take = [&]<class Element>(Element*& pointer, int64_t count) {
-    pointer = reinterpret_cast<Element*>(reinterpret_cast<uintptr_t>(memory) + carving.bytes);
-    carving.bytes += ceil_div(count * sizeof(Element), 256) * 256;
-  };
+  Carver carver(memory);
   const int64_t batch = s.batch;
   work.query_tiles = ceil_div(s.q_len, Tiles::kQueries);
   work.key_tiles = ceil_div(s.kv_len, kKeys);
@@ -59,14 +57,15 @@ Carving carve(const Shape& s, void* memory) {
       s.heads > s.kv_heads ? batch * s.kv_heads * work.key_tiles * Tiles::kKeyShares : 0;
   const int sums = checked_count(work.first_key_sum + key_sums);
 
-  take(work.queue, 1);
-  take(work.totals, 1);
-  take(work.counts, sums);
-  carving.cleared_bytes = carving.bytes;
-  take(work.visits, batch * work.key_tiles);
-  take(work.first_visitors, batch * work.query_tiles);
+  work.queue = carver.take<int>(1);
+  work.totals = carver.take<Totals>(1);
+  work.counts = carver.take<int>(sums);
+  carving.cleared_bytes = carver.bytes();
+  work.visits = carver.take<Span>(batch * work.key_tiles);
+  work.first_visitors = carver.take<int>(batch * work.query_tiles);
   // With one key tile and no groups, every tile has a single share.
-  take(work.sums, work.key_tiles > 1 || key_sums > 0 ? sums : 0);
+  work.sums = carver.take<ShareBuffer>(work.key_tiles > 1 || key_sums > 0 ? sums : 0);
+  carving.bytes = carver.bytes();
   return carving;
 }
 

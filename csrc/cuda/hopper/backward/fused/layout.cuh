@@ -6,6 +6,7 @@
 // the products for dk and dv take. Each step also yields a share of a dq tile: see share.cuh.
 #pragma once
 
+#include "cuda/hopper/backward/fused/schedule.h"
 #include "cuda/hopper/backward/load_stats.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
@@ -15,43 +16,28 @@ namespace levattn::cuda::hopper::fused {
 inline constexpr int kWarpgroups = 2, kWarps = 4 * kWarpgroups;
 inline constexpr int kKeys = kWarpgroups * kWarpgroupRows;
 
-template <int kSize, int kQ, int kKv>
+struct Sizes {
+  int size;      // of heads and values alike
+  int q_slots;   // tiles of queries in shared memory
+  int kv_slots;  // the same for keys, and for values
+};
+
+template <Sizes kSizes>
 struct Tiling {
-  static constexpr int kHeadSize = kSize, kValueSize = kSize;
-  static constexpr int kPanels = kSize / kPanelColumns;
+  static constexpr int kHeadSize = kSizes.size, kValueSize = kSizes.size;
+  static constexpr int kPanels = kHeadSize / kPanelColumns;
   // Each warpgroup gets 64 x 64 of a dq tile.
   static constexpr int kQueries = kKeys / kPanels;
-  static constexpr int kQSlots = kQ, kDOutSlots = 2, kKvSlots = kKv;
+  static constexpr int kQSlots = kSizes.q_slots, kDOutSlots = 2, kKvSlots = kSizes.kv_slots;
   static constexpr int kKeyShares = 2 * kPanels;  // each panel of dv, then of dk
 };
 
-using Size64 = Tiling<64, 2, 2>;
-using Size128 = Tiling<128, 3, 1>;
+struct Size64 : Tiling<Sizes{.size = 64, .q_slots = 2, .kv_slots = 2}> {};
+struct Size128 : Tiling<Sizes{.size = 128, .q_slots = 3, .kv_slots = 1}> {};
 
 // 64 x 64 floats from each warpgroup, in the order of their registers.
 struct alignas(1024) ShareBuffer {
   float4 x[2][kWarps][4][32];
-};
-
-// Sums over all key tiles of the batch.
-struct Totals {
-  unsigned long long tiles, squared_tiles;  // of the query tiles that it visits
-  // Weighted by the tiles that it shares with the next key tile: how much further that one's range
-  // ends, and how much it differs in length.
-  unsigned long long shift, drift;
-};
-
-struct Workspace {
-  int query_tiles, key_tiles;
-  int* queue;
-  Totals* totals;
-  Span* visits;         // [batch, key_tiles]: the query tiles that a key tile visits
-  int* first_visitors;  // [batch, query_tiles]: the first key tile that visits a query tile
-  // Partial sums, and how many shares each holds. Those of dq are [batch, heads, query_tiles], and
-  // from `first_key_sum` on those of dk and dv are [batch, kv_heads, key_tiles, key shares].
-  ShareBuffer* sums;
-  int* counts;
-  int first_key_sum;
 };
 
 struct Params {
@@ -61,50 +47,6 @@ struct Params {
   LogitScale scale;
   Workspace work;
   bool deterministic;
-};
-
-struct Item {
-  int batch, key_head, key_tile;
-  int first_head;
-  int heads;  // 0 ends the block's work
-  int part, parts;
-  Span tiles;
-  // The key tile before this one visits the query tiles below `previous_end`, and the one after it
-  // those from `next_begin` on.
-  int previous_end, next_begin;
-  int head_by_head;  // rather than tile by tile
-
-  LEVATTN_INLINE int steps() const { return (tiles.end - tiles.begin) * heads; }
-};
-
-struct Step {
-  int tile, head;
-
-  // Steps run down the query tiles. Neighbouring key tiles then start at the same place under a
-  // causal mask, and follow each other closely enough to share their reads in L2.
-  static LEVATTN_INLINE Step of(const Item& item, int index) {
-    const int inner = item.head_by_head ? item.tiles.end - item.tiles.begin : item.heads;
-    const int slow = index / inner, fast = index % inner;
-    return {item.tiles.end - 1 - (item.head_by_head ? fast : slow),
-            item.first_head + (item.head_by_head ? slow : fast)};
-  }
-};
-
-// Where a share stands among those of its tile.
-struct Share {
-  int bits;
-
-  static LEVATTN_INLINE Share none() { return {0}; }
-  static LEVATTN_INLINE Share of(bool first, bool last) { return {4 | first << 1 | last}; }
-  static LEVATTN_INLINE Share of_queries(const Item& item, int tile) {
-    return of(tile >= item.previous_end, tile < item.next_begin);
-  }
-  static LEVATTN_INLINE Share of_keys(const Item& item) {
-    return of(item.part == 0, item.part == item.parts - 1);
-  }
-  LEVATTN_INLINE bool exists() const { return bits; }
-  LEVATTN_INLINE bool first() const { return bits & 2; }
-  LEVATTN_INLINE bool last() const { return bits & 1; }
 };
 
 // What the loader tells the computing warps about a step.

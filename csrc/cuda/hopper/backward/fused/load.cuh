@@ -2,7 +2,7 @@
 // last of the one before, so items start in nearly the order of the queue.
 #pragma once
 
-#include "cuda/hopper/backward/fused/schedule.cuh"
+#include "cuda/hopper/backward/fused/layout.cuh"
 
 namespace levattn::cuda::hopper::fused {
 
@@ -15,11 +15,11 @@ class Loader {
 
   // One thread runs this.
   LEVATTN_INLINE void run() {
-    const Schedule schedule = Schedule::of(p_);
+    const Schedule schedule = Schedule::of(p_.call.shape, p_.work, gridDim.x);
     for (Cursor<Memory::kItemSlots> item_at;; item_at.advance()) {
       Barrier& described = shared_.item_ring.claim(item_at);
       Item& item = shared_.items[item_at.slot()];
-      item = schedule.item(p_, atomicAdd(p_.work.queue, 1));
+      item = schedule.item(p_.call.shape, p_.work, atomicAdd(p_.work.queue, 1));
       described.arrive();
       if (item.heads == 0) return;
       if (item.steps() > 0) load_item(item);

@@ -96,21 +96,13 @@ class Sender {
 
  private:
   LEVATTN_INLINE void send(const Item& item, int index) {
-    const Workspace& work = p_.work;
     const bool of_keys = index >= item.steps();
     const auto [tile, head] = of_keys ? Step{} : Step::of(item, index);
     const int key_share = index - item.steps();
-
-    int rank, place;
-    if (of_keys) {
-      rank = item.part;
-      place =
-          (item.batch * p_.call.shape.kv_heads + item.key_head) * work.key_tiles + item.key_tile;
-      place = work.first_key_sum + place * Tiles::kKeyShares + key_share;
-    } else {
-      rank = item.key_tile - work.first_visitors[item.batch * work.query_tiles + tile];
-      place = (item.batch * p_.call.shape.heads + head) * work.query_tiles + tile;
-    }
+    const Shape& shape = p_.call.shape;
+    const auto [place, rank] =
+        of_keys ? Ticket::of_keys(shape, p_.work, item, key_share, Tiles::kKeyShares)
+                : Ticket::of_queries(shape, p_.work, item, {tile, head});
     const bool last = (of_keys ? Share::of_keys(item) : Share::of_queries(item, tile)).last();
     if (!last) return send_floats(place, rank);
 

@@ -50,32 +50,19 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   if (warp_index() == 0) raise_ends(visits, key_tiles);
   if (warp_index() == 1) lower_begins(visits, key_tiles, query_tiles);
   __syncthreads();
-  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
-    visits[n].end = max(visits[n].end, n + 1 < key_tiles ? visits[n + 1].begin : query_tiles);
-  }
+  const RowVisits row{visits, key_tiles, query_tiles};
+  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) visits[n].end = row.end_without_gap(n);
   __syncthreads();
 
-  // A key tile is the first visitor of the query tiles past its predecessor's end.
   for (int m = threadIdx.x; m < query_tiles; m += blockDim.x) {
-    int low = 0;
-    for (int high = key_tiles - 1; low < high;) {
-      const int middle = (low + high) / 2;
-      if (visits[middle].end > m) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    work.first_visitors[batch * query_tiles + m] = low;
+    work.first_visitors[batch * query_tiles + m] = row.first_visitor(m);
   }
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
-    const Span own = visits[n], next = visits[min(n + 1, key_tiles - 1)];
-    const unsigned long long tiles = own.end - own.begin, common = own.end - next.begin;
-    const int shift = next.end - own.end;
-    atomicAdd(&work.totals->shift, common * shift);
-    atomicAdd(&work.totals->drift, common * abs(shift - (next.begin - own.begin)));
-    atomicAdd(&work.totals->tiles, tiles);
-    atomicAdd(&work.totals->squared_tiles, tiles * tiles);
+    const Totals own = row.totals(n);
+    atomicAdd(&work.totals->tiles, own.tiles);
+    atomicAdd(&work.totals->squared_tiles, own.squared_tiles);
+    atomicAdd(&work.totals->shift, own.shift);
+    atomicAdd(&work.totals->drift, own.drift);
   }
 }
 

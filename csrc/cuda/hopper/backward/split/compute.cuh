@@ -60,8 +60,8 @@ class Compute {
       issue_dots<T>(dp, shared_.own_values, first_row, shared_.values[slot]);
       if (kAfterAnother) receive_sum<1>();
     }
-    shared_.head_ring.wait(at_);
-    issue_dots<T>(s, shared_.own_heads, first_row, shared_.heads[slot]);
+    shared_.qk_ring.wait(at_);
+    issue_dots<T>(s, shared_.own_qk, first_row, shared_.qk[slot]);
     turns_.pass();
     if constexpr (Pass::kSumsValues) {
       if (kAfterAnother) receive_sum<1>();
@@ -70,7 +70,7 @@ class Compute {
     const auto gradient = gradient_of_tile();
     if constexpr (Pass::kSumsValues) {
       await_products<0>(s);
-      shared_.head_ring.release(at_);
+      shared_.qk_ring.release(at_);
     } else {
       await_products<1>(dp);
       shared_.value_ring.release(at_);
@@ -115,14 +115,14 @@ class Compute {
     if constexpr (Pass::kSumsValues) {
       issue_weighted_sum(sum_, factors_, shared_.values[sum_at_.slot()]);
     } else {
-      issue_weighted_sum(sum_, factors_, shared_.heads[sum_at_.slot()]);
+      issue_weighted_sum(sum_, factors_, shared_.qk[sum_at_.slot()]);
     }
   }
 
   template <int kPending>
   LEVATTN_INLINE void receive_sum() {
     await_products<kPending>(sum_, factors_);
-    (Pass::kSumsValues ? shared_.value_ring : shared_.head_ring).release(sum_at_);
+    (Pass::kSumsValues ? shared_.value_ring : shared_.qk_ring).release(sum_at_);
     sum_at_.advance();
   }
 

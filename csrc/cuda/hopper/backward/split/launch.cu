@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     if (warp == 0) {
       schedule_and_load_own(params, shared);
     } else if (warp == 1 && elect_one()) {
-      stream<!Pass::kOwnsQueries && !Pass::kSumsValues>(params, shared, params.streamed_heads,
-                                                        shared.heads, shared.head_ring);
+      stream<!Pass::kOwnsQueries && !Pass::kSumsValues>(params, shared, params.streamed_qk,
+                                                        shared.qk, shared.qk_ring);
     } else if (warp == 2 && elect_one()) {
       stream<Pass::kSumsValues>(params, shared, params.streamed_values, shared.values,
                                 shared.value_ring);
@@ -38,9 +38,9 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Array& re
   const int group = s.heads / s.kv_heads;
   const int64_t streamed_bytes = int64_t{streamed->length} * (s.head_size + s.value_size) * 2 *
                                  (Pass::kOwnsQueries ? 1 : group);
-  const Params params{.own_heads = tensor_map(own[0], kRows),
+  const Params params{.own_qk = tensor_map(own[0], kRows),
                       .own_values = tensor_map(own[1], kRows),
-                      .streamed_heads = tensor_map(streamed[0], Pass::kStreamed),
+                      .streamed_qk = tensor_map(streamed[0], Pass::kStreamed),
                       .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
                       .call = call,
                       .stats = arrays.stats,

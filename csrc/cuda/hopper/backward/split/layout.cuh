@@ -8,8 +8,8 @@
 //   dk         k . q    v . d_out         ds . q
 //   dv         k . q                      weights . d_out
 //
-// In each product the left operand is the item's own. The operands of the scores are called heads,
-// and those of the cotangent values.
+// In each product the left operand is the item's own. The operands of the scores are called qk,
+// and those of the cotangent (d_out and v) are called values.
 #pragma once
 
 #include "cuda/hopper/backward/load_stats.cuh"
@@ -24,26 +24,34 @@ inline constexpr int kRows = kWarpgroups * kWarpgroupRows;
 
 enum class Gradient { kDq, kDk, kDv };
 
-// The streamed tiles are as wide as shared memory allows. dv keeps no values of its own.
-template <int kHead, int kValue, int kWidth, int kDvWidth>
+// The streamed tiles are as wide as shared memory allows.
+struct Sizes {
+  int head_size, value_size;
+  int streamed;     // rows in a streamed tile
+  int dv_streamed;  // the same for dv, which has more room: it keeps no values of its own
+};
+
+template <Sizes kSizes>
 struct Tiling {
-  static constexpr int kHeadSize = kHead, kValueSize = kValue;
+  static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
 
   template <Gradient kGradient>
   struct Pass {
     static constexpr bool kOwnsQueries = kGradient == Gradient::kDq;
     static constexpr bool kSumsValues = kGradient == Gradient::kDv;
-    static constexpr int kHeadSize = kHead, kValueSize = kValue;
-    static constexpr int kStreamed = kSumsValues ? kDvWidth : kWidth;
-    static constexpr int kResultSize = kSumsValues ? kValue : kHead;
+    static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
+    static constexpr int kStreamed = kSumsValues ? kSizes.dv_streamed : kSizes.streamed;
+    static constexpr int kResultSize = kSumsValues ? kValueSize : kHeadSize;
   };
 };
 
-using Size192 = Tiling<192, 128, 64, 128>;
-using Size256 = Tiling<256, 256, 48, 80>;
+struct Size192
+    : Tiling<Sizes{.head_size = 192, .value_size = 128, .streamed = 64, .dv_streamed = 128}> {};
+struct Size256
+    : Tiling<Sizes{.head_size = 256, .value_size = 256, .streamed = 48, .dv_streamed = 80}> {};
 
 struct Params {
-  CUtensorMap own_heads, own_values, streamed_heads, streamed_values;
+  CUtensorMap own_qk, own_values, streamed_qk, streamed_values;
   Call call;
   const float* stats;
   LogitScale scale;
@@ -70,13 +78,13 @@ struct Item {
 
 template <class Pass>
 struct Shared {
-  using OwnHeads = Tile<kRows, Pass::kHeadSize>;
+  using OwnQk = Tile<kRows, Pass::kHeadSize>;
   using OwnValues = Tile<Pass::kSumsValues ? 8 : kRows, Pass::kSumsValues ? 64 : Pass::kValueSize>;
   static constexpr int kItemSlots = 1, kSlots = 2;
 
-  OwnHeads own_heads;
+  OwnQk own_qk;
   OwnValues own_values;  // a stand-in for dv
-  Tile<Pass::kStreamed, Pass::kHeadSize> heads[kSlots];
+  Tile<Pass::kStreamed, Pass::kHeadSize> qk[kSlots];
   Tile<Pass::kStreamed, Pass::kValueSize> values[kSlots];
   // They travel with the operand of the sum, which is the last to be given back.
   ColumnStats<Pass::kStreamed> stats[kSlots];
@@ -84,12 +92,12 @@ struct Shared {
 
   Ring<kItemSlots> item_ring;
   Ring<1> own_ring;
-  Ring<kSlots> head_ring, value_ring;
+  Ring<kSlots> qk_ring, value_ring;
 
   LEVATTN_INLINE void init() {
     item_ring.init(kWarps + 2);  // and the two threads that stream
     own_ring.init(kWarps);
-    head_ring.init(kWarps);
+    qk_ring.init(kWarps);
     value_ring.init(kWarps);
   }
 };

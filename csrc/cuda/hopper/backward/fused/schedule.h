@@ -1,0 +1,81 @@
+// The order and size of the fused backward kernel's items. They depend on the documents' lengths,
+// so each block derives them from the totals, and all get the same answer.
+//
+// Key heads are counted through the whole batch here. For each, items go out by rising key tile and
+// rising part. An item waits only for items before it in that order, which are already running, so
+// the kernel cannot deadlock. This is plain C++, so that a test can check that without a GPU.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/hopper/backward/fused/work.h"
+#include "cuda/primitives/section_order.h"
+
+namespace levattn::cuda::hopper::fused {
+
+// Some key heads, whose groups are all cut into the same number of parts.
+struct Phase {
+  int first_key_head, key_heads, parts, width;
+};
+
+struct Schedule {
+  Phase bulk, tail;
+
+  static LEVATTN_PORTABLE Schedule of(const Shape& shape, const Workspace& work, int blocks) {
+    const int group = shape.heads / shape.kv_heads, key_heads = shape.batch * shape.kv_heads;
+    const float tiles = work.totals->tiles;
+    const float mean_steps = tiles * group / (static_cast<float>(shape.batch) * work.key_tiles);
+    const float long_steps = work.totals->squared_tiles / tiles * group;
+
+    // The longer items are, the later each starts after its neighbour. Past this length what they
+    // share has left L2 by then.
+    constexpr float kMostSteps = 200;
+    int parts = 1;
+    while (parts < group && (group % parts || mean_steps > kMostSteps * parts)) ++parts;
+
+    // The last key heads go one head at a time, so that no long item starts just before the end.
+    // There are enough of them to keep the other blocks busy while the last long item runs.
+    const float key_head_steps = mean_steps * work.key_tiles;
+    const int tail = fminf(key_heads, ceilf(blocks * long_steps / parts / key_head_steps));
+
+    // Taking turns between key heads spaces neighbours about this many steps apart, so that a share
+    // seldom has to wait for the one before it.
+    constexpr float kLagSteps = 2;
+    const auto width = [&](int cut, int count) -> int {
+      return fmaxf(1.f, fminf(count, rintf(kLagSteps * blocks * cut / mean_steps)));
+    };
+    if (parts == group) return {{0, key_heads, parts, width(parts, key_heads * parts)}, {}};
+    return {{0, key_heads - tail, parts, width(parts, (key_heads - tail) * parts)},
+            {key_heads - tail, tail, group, width(group, tail * group)}};
+  }
+
+  // An item with no heads once the work is out.
+  LEVATTN_PORTABLE Item item(const Shape& shape, const Workspace& work, int index) const {
+    const int key_tiles = work.key_tiles, bulk_items = bulk.key_heads * bulk.parts * key_tiles;
+    const Phase phase = index < bulk_items ? bulk : tail;
+    if (index >= bulk_items) index -= bulk_items;
+    const SectionOrder order{phase.key_heads * phase.parts, key_tiles, phase.width};
+    if (index >= order.count()) return {};
+
+    const auto [head_set, n] = order.item(index);
+    const int key_head = phase.first_key_head + head_set % phase.key_heads;
+    Item item;
+    item.batch = key_head / shape.kv_heads;
+    item.key_head = key_head % shape.kv_heads;
+    item.key_tile = n;
+    item.part = head_set / phase.key_heads;
+    item.parts = phase.parts;
+    item.heads = shape.heads / shape.kv_heads / phase.parts;
+    item.first_head = (item.key_head * item.parts + item.part) * item.heads;
+    const Span* visits = work.visits + int64_t{item.batch} * key_tiles + n;
+    item.tiles = visits[0];
+    // Neighbours stay close tile by tile if their ranges end together, as in a document, and head
+    // by head if they are equally long, as under a window.
+    item.head_by_head = 2 * work.totals->drift < work.totals->shift;
+    item.previous_end = n > 0 ? visits[-1].end : 0;
+    item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
+    return item;
+  }
+};
+
+}  // namespace levattn::cuda::hopper::fused

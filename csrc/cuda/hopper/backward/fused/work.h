@@ -1,0 +1,129 @@
+// The fused backward kernel's units of work, and the shares of gradients that they yield. Plain
+// C++, like schedule.h.
+#pragma once
+
+#include "call.h"
+#include "cuda/primitives/portable.h"
+
+namespace levattn::cuda::hopper::fused {
+
+// Sums over all key tiles of the batch.
+struct Totals {
+  unsigned long long tiles, squared_tiles;  // of the query tiles that it visits
+  // Weighted by the tiles that it shares with the next key tile: how much further that one's range
+  // ends, and how much it differs in length.
+  unsigned long long shift, drift;
+};
+
+struct ShareBuffer;
+
+struct Workspace {
+  int query_tiles, key_tiles;
+  int* queue;
+  Totals* totals;
+  Span* visits;         // [batch, key_tiles]: the query tiles that a key tile visits
+  int* first_visitors;  // [batch, query_tiles]: the first key tile that visits a query tile
+  // Partial sums, and how many shares each holds. Those of dq are [batch, heads, query_tiles], and
+  // from `first_key_sum` on those of dk and dv are [batch, kv_heads, key_tiles, key shares].
+  ShareBuffer* sums;
+  int* counts;
+  int first_key_sum;
+};
+
+// A tile of keys, for one of the `parts` into which its group of query heads is cut.
+struct Item {
+  int batch, key_head, key_tile;
+  int first_head;
+  int heads;  // 0 ends the block's work
+  int part, parts;
+  Span tiles;
+  // The key tile before this one visits the query tiles below `previous_end`, and the one after it
+  // those from `next_begin` on.
+  int previous_end, next_begin;
+  int head_by_head;  // rather than tile by tile
+
+  LEVATTN_PORTABLE int steps() const { return (tiles.end - tiles.begin) * heads; }
+};
+
+struct Step {
+  int tile, head;
+
+  // Steps run down the query tiles. Neighbouring key tiles then start at the same place under a
+  // causal mask, and follow each other closely enough to share their reads in L2.
+  static LEVATTN_PORTABLE Step of(const Item& item, int index) {
+    const int inner = item.head_by_head ? item.tiles.end - item.tiles.begin : item.heads;
+    const int slow = index / inner, fast = index % inner;
+    return {item.tiles.end - 1 - (item.head_by_head ? fast : slow),
+            item.first_head + (item.head_by_head ? slow : fast)};
+  }
+};
+
+// Where a share stands among those of its tile.
+struct Share {
+  int bits;
+
+  static LEVATTN_PORTABLE Share none() { return {0}; }
+  static LEVATTN_PORTABLE Share of(bool first, bool last) { return {4 | first << 1 | last}; }
+  static LEVATTN_PORTABLE Share of_queries(const Item& item, int tile) {
+    return of(tile >= item.previous_end, tile < item.next_begin);
+  }
+  static LEVATTN_PORTABLE Share of_keys(const Item& item) {
+    return of(item.part == 0, item.part == item.parts - 1);
+  }
+  LEVATTN_PORTABLE bool exists() const { return bits; }
+  LEVATTN_PORTABLE bool first() const { return bits & 2; }
+  LEVATTN_PORTABLE bool last() const { return bits & 1; }
+};
+
+// Which of the workspace's sums a share goes to, and how many come before it there.
+struct Ticket {
+  int place, rank;
+
+  static LEVATTN_PORTABLE Ticket of_queries(const Shape& shape, const Workspace& work,
+                                            const Item& item, Step step) {
+    return {(item.batch * shape.heads + step.head) * work.query_tiles + step.tile,
+            item.key_tile - work.first_visitors[item.batch * work.query_tiles + step.tile]};
+  }
+  // For share `index` of the `count` that make up an item's dk and dv.
+  static LEVATTN_PORTABLE Ticket of_keys(const Shape& shape, const Workspace& work,
+                                         const Item& item, int index, int count) {
+    const int tile = (item.batch * shape.kv_heads + item.key_head) * work.key_tiles + item.key_tile;
+    return {work.first_key_sum + tile * count + index, item.part};
+  }
+};
+
+// One batch row's visits, whose begins and ends both rise with the key tile.
+struct RowVisits {
+  const Span* visits;
+  int key_tiles, query_tiles;
+
+  // The end for key tile `n` that leaves no query tile out before the next one's begin.
+  LEVATTN_PORTABLE int end_without_gap(int n) const {
+    const int next = n + 1 < key_tiles ? visits[n + 1].begin : query_tiles;
+    return visits[n].end > next ? visits[n].end : next;
+  }
+
+  // Once there are no gaps, a key tile is the first to visit those past its predecessor's end.
+  LEVATTN_PORTABLE int first_visitor(int query_tile) const {
+    int low = 0;
+    for (int high = key_tiles - 1; low < high;) {
+      const int middle = (low + high) / 2;
+      if (visits[middle].end > query_tile) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return low;
+  }
+
+  // What key tile `n` adds to the totals.
+  LEVATTN_PORTABLE Totals totals(int n) const {
+    const Span own = visits[n], next = visits[n + 1 < key_tiles ? n + 1 : n];
+    const unsigned long long tiles = own.end - own.begin, common = own.end - next.begin;
+    const int shift = next.end - own.end, drift = shift - (next.begin - own.begin);
+    return {tiles, tiles * tiles, common * shift, common * (drift < 0 ? -drift : drift)};
+  }
+};
+
+}  // namespace levattn::cuda::hopper::fused
