@@ -17,7 +17,9 @@ execute_process(
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 list(POP_FRONT jaxlib jaxlib_version jaxlib_directory)
 
-pybind11_add_module(_native NO_EXTRAS csrc/module.cc csrc/ffi/arguments.cc)
+pybind11_add_module(_native NO_EXTRAS csrc/module.cc csrc/ffi/arguments.cc csrc/ffi/decode.cc)
+# The bindings run once, and optimising them takes as long as compiling a kernel.
+set_source_files_properties(csrc/module.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_directory}/include")
 target_compile_definitions(_native PRIVATE LEVATTN_JAXLIB="${jaxlib_version}")

@@ -20,16 +20,24 @@ CXX_SOURCES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE_SOURCES))
 # uv installs Levanter's 170 dependencies several times as fast as pip, but ignores pip.conf.
 PIP_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo test test-selection lint format
+# uv compiles no bytecode, and the tests import Levanter in many processes. A file stays in one
+# worker, as its tests share what they have compiled.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+
+.PHONY: install demo test test-quick test-selection lint format
 
 install: $(INSTALLED)
 
 demo: install
 	$(BIN)/python -m levattn.demo configs/demo.yaml
 
-# uv compiles no bytecode, and the tests import Levanter in many processes.
 test: install
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) -k "not (conformance and (reference or cudnn or not the_oracle)) and not plain_program" \
+		tests/backends/test_conformance.py tests/selection/test_choice.py tests/problem/test_merge.py \
+		tests/test_api.py tests/test_layers.py
 
 test-selection: install
 	$(BIN)/python -m pytest tests/selection/test_choice.py

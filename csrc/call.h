@@ -18,16 +18,55 @@ struct alignas(8) Span {
   int begin, end;
 };
 
-// The whole mask, in memory linear in length whatever the number of documents.
+// What the plan found out about one batch row.
+struct RowPlan {
+  // Some id has more than one run. A span then includes tokens of other documents, and the kernels
+  // compare the ids as well.
+  int scattered;
+  // Some key's span includes queries that do not see it, so the kernels ask each query.
+  int loose;
+  // No query sees a key from here on. Such keys and values may hold anything, as in a cache.
+  int key_end;
+};
+
+// The mask but for its dense part, in memory linear in length whatever the number of documents.
 struct Plan {
   const Span* q_spans;   // [batch, q_len]
-  const Span* kv_spans;  // [batch, kv_len]
-  // [batch]. Non-zero where some id has more than one run. A span then includes tokens of other
-  // documents, and the kernel compares the ids as well.
-  const int* scattered;
-  const int* q_ids;   // [batch, q_len], or null
-  const int* kv_ids;  // [batch, kv_len], or null
+  const Span* kv_spans;  // [batch, kv_len]; only on a GPU
+  const RowPlan* rows;   // [batch]
+  const int* q_ids;      // [batch, q_len], or null
+  const int* kv_ids;     // [batch, kv_len], or null
 };
+
+// What a plan is made from, and where it goes.
+struct PlanArrays {
+  int batch, q_len, kv_len;
+  const Span* spans;  // [batch, q_len]: the keys that each query may see, ids aside
+  const int *q_ids, *kv_ids;
+  Span *q_spans, *kv_spans;
+  RowPlan* rows;
+};
+
+// An array shaped like the scores, [batch, heads, q_len, kv_len], where any size may be 1.
+template <class T>
+struct Dense {
+  T* data = nullptr;
+  int examples_per_entry = 1;  // consecutive examples that share an entry of the first axis
+  int query_stride = 0, key_stride = 0;
+  int64_t entry_stride = 0, head_stride = 0;
+
+  constexpr int64_t offset(int batch, int head, int query = 0) const {
+    return batch / examples_per_entry * entry_stride + head * head_stride +
+           int64_t{query} * query_stride;
+  }
+  constexpr T* row(int batch, int head, int query) const {
+    return data + offset(batch, head, query);
+  }
+};
+
+// A dense mask is summarised in squares of this many queries and keys, each with these bits.
+inline constexpr int kCellSize = 16;
+inline constexpr int kSomeVisible = 1, kSomeHidden = 2;
 
 struct Call {
   Shape shape;
@@ -39,22 +78,60 @@ struct Call {
   const uint32_t* dropout_seeds;  // [batch, heads, 2], or null for no dropout
   uint32_t dropout_threshold;
   float dropout_gain;  // 1 / (1 - rate)
+
+  Dense<const uint8_t> mask;
+  Dense<const uint8_t> mask_cells;  // only on a GPU
+  Dense<const void> bias;
+  bool float_bias;  // or else of `dtype`
+  // ALiBi adds -slope * |query + diagonal - key|.
+  const float* slopes;   // [batch, heads], or null
+  const int* diagonals;  // [batch]
+
+  // [batch, heads], or null. It marks float32 inputs that were scaled into float16, on a GPU. It
+  // multiplies the logits, and the gradients are float32.
+  const float* head_scales;
 };
 
 struct ForwardArrays {
   const float* sinks;  // [batch, heads], or null
   void* out;
-  float* lse;  // [batch, heads, q_len], in base 2; infinite for a query that sees nothing
+  float* lse;       // [batch, heads, q_len], in base 2; infinite for a query that sees nothing
+  float* lse_rest;  // the same shape, or null: what rounding took off `lse`
 };
 
 struct BackwardArrays {
   const void *out, *d_out;
-  const float* lse;
+  const float *lse, *d_lse;  // the second may be null
+  // bfloat16 [batch, heads, padded_length(q_len)], beside `head_scales`. A query's logits are
+  // multiplied by its factor, and so is their gradient before it is rounded to float16.
+  const uint16_t* query_factors;
   void *dq, *dk, *dv;
-  // [batch, heads, 2, padded_length(q_len)]: lse, then delta = sum(out * d_out). The order of the
-  // queries is the kernel's own. The caller gets the sinks' gradient from it.
+  // [batch, heads, 2, padded_length(q_len)]: lse, then delta = sum(out * d_out) - d_lse. The order
+  // of the queries is the kernel's own. The caller gets the sinks' gradient from it.
   float* stats;
 };
+
+// The scores' gradient, summed over some of its axes: that of a bias, or of ALiBi's slopes.
+struct ScoreSums {
+  Dense<float> sums;
+  // The sums' last two sizes. Where one is below the length, positions wrap round.
+  int queries, keys;
+  bool by_distance;    // each term is multiplied by ALiBi's -|query + diagonal - key|
+  const float* gains;  // [batch, heads], or null: each term is multiplied by its head's
+};
+
+// All that the size of a workspace depends on. It is known at trace time.
+struct Demand {
+  Shape shape;
+  bool packed, deterministic, float_gradients;
+  int mask_heads;  // 0 with no dense mask
+};
+
+constexpr Demand demand_of(const Call& call, bool deterministic = false) {
+  const int mask_heads = call.mask.head_stride ? call.shape.heads : 1;
+  return {call.shape, call.plan.q_ids != nullptr, deterministic,
+          call.dtype == Dtype::kFloat32 || call.head_scales, call.mask.data ? mask_heads : 0};
+}
 
 // Leaves room for a whole tile that starts at any query, so that loads of `stats` need no bounds.
 constexpr int padded_length(int q_len) { return (q_len + 31) / 32 * 32 + 128; }

@@ -1,15 +1,13 @@
 // levattn._native: hands the FFI handlers to Python, and says how it was built.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <array>
+#include <bit>
 #include <string>
 
-#include "cpu/bindings.h"
-#include "cpu/handlers.h"
-#include "xla/ffi/api/c_api.h"
-
-#ifdef LEVATTN_CUDA_TOOLKIT
-#include "cuda/bindings.h"
-#endif
+#include "cpu/instruction_sets.h"
+#include "ffi/target.h"
 
 namespace py = pybind11;
 
@@ -32,35 +30,48 @@ py::dict build_info() {
   return info;
 }
 
-py::capsule capsule(XLA_FFI_Handler* handler) {
-  return py::capsule(reinterpret_cast<void*>(handler));
+std::vector<Target> targets(const std::string& platform) {
+  if (platform == "cpu") return cpu::targets();
+#ifdef LEVATTN_CUDA_TOOLKIT
+  if (platform == "CUDA") return cuda::targets();
+#endif
+  return {};
 }
 
 py::dict handlers(const std::string& platform) {
   py::dict named;
-  if (platform == "cpu") {
-    named["levattn_plan"] = capsule(levattn_cpu_plan);
-    named["levattn_forward"] = capsule(levattn_cpu_forward);
-    named["levattn_backward"] = capsule(levattn_cpu_backward);
-    named["levattn_bias_gradient"] = capsule(levattn_cpu_bias_gradient);
+  for (const Target& target : targets(platform)) {
+    named[target.name] = py::capsule(reinterpret_cast<void*>(target.handler));
   }
-#ifdef LEVATTN_CUDA_TOOLKIT
-  if (platform == "CUDA") {
-    cuda::name_handlers([&](const char* name, auto handler) { named[name] = capsule(handler); });
-  }
-#endif
   return named;
+}
+
+size_t workspace_bytes(const std::string& name, std::array<int, 7> sizes, bool packed,
+                       bool deterministic, bool float_gradients, int mask_heads) {
+  const Demand demand{std::bit_cast<Shape>(sizes), packed, deterministic, float_gradients,
+                      mask_heads};
+  for (const char* platform : {"cpu", "CUDA"}) {
+    for (const Target& target : targets(platform)) {
+      if (name == target.name) return target.workspace_bytes(demand);
+    }
+  }
+  throw py::key_error(name);
 }
 
 }  // namespace
 }  // namespace levattn
 
 PYBIND11_MODULE(_native, module) {
-  module.def("build_info", levattn::build_info);
-  module.def("handlers", levattn::handlers, "The FFI targets for a platform, by name.");
-  module.def("padded_length", levattn::padded_length);
-  levattn::cpu::define_functions(module);
-#ifdef LEVATTN_CUDA_TOOLKIT
-  levattn::cuda::define_functions(module);
-#endif
+  using namespace levattn;
+  using namespace py::literals;
+  module.def("build_info", build_info);
+  module.def("handlers", handlers, "The FFI targets for a platform, by name.");
+  module.def("workspace_bytes", workspace_bytes, "target"_a, "shape"_a, "packed"_a,
+             "deterministic"_a, "float_gradients"_a, "mask_heads"_a,
+             "The fields are those of `Demand`, in call.h.");
+  module.def("padded_length", padded_length);
+  module.def("cpu_instruction_sets", cpu::instruction_sets,
+             "The builds of the CPU kernel that this processor runs, fastest first.");
+  module.def("use_cpu_instruction_set", cpu::use_instruction_set,
+             "Overrides LEVATTN_CPU_KERNEL. The empty name means the fastest.");
 }

@@ -9,10 +9,16 @@ import jax
 import pytest
 from numpy.linalg import _umath_linalg
 
-from levattn import request
-from levattn.selection import log as decision_log
+from levattn import decision_log, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# The suite spends its time compiling small programs, which XLA's older CPU emitters do three times
+# as fast. Child processes inherit this.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+)
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -63,7 +69,7 @@ def clean_slate():
     """No test sees what another has enabled or logged."""
     decision_log.reset()
     yield
-    request.set_settings(request.Settings())
+    settings.replace(settings.Settings())
     decision_log.reset()
 
 

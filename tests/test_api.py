@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import machines
-from levattn.machines import environment
+from levattn import decision_log, machines
+from levattn.machines import detection
 from levattn.problem import arguments
-from levattn.selection import log as decision_log
 from support.installs import python
 
 Q = np.ones((2, 6, 4, 8), np.float32)
@@ -52,6 +51,17 @@ def trace(**keywords):
         ({"dropout_rate": 0.1}, "needs a dropout_key"),
         ({"dropout_rate": 0.1, "dropout_key": 7}, "jax.random.key(0), got 7"),
         ({"precision": "best"}, "precision must be"),
+        ({"precision": ["highest", "highest"]}, "precision must be"),
+        ({"v": None}, "v must be an array, got None"),
+        ({"bias": "alibi"}, "bias must be an array, got 'alibi'"),
+        ({"segment_ids": (np.zeros((2, 6), int), None)}, "The key segment_ids must be an array"),
+        ({"segment_ids": [np.zeros(6, int)] * 2}, "could be the two rows or the (query, key) pair"),
+        ({"key_ranges": np.arange(6)}, "key_ranges must be a (start, end) pair"),
+        ({"key_ranges": (0.5, None)}, "The start of key_ranges must be an int or an int array"),
+        ({"key_ranges": (0, np.arange(2))}, "end of key_ranges must broadcast to [batch, q_len]"),
+        ({"alibi_slopes": np.ones(3)}, "alibi_slopes must hold one number a query head, (4,)"),
+        ({"return_lse": 1}, "return_lse must be True or False, got 1"),
+        ({"scale": 1e39}, "scale must be at most 1.7e+38 for float32 inputs, got 1e+39"),
         ({"backend": "cudn"}, "Did you mean 'cudnn'?"),
         ({"backend": "levanter"}, "got plain arrays"),
     ],
@@ -71,9 +81,50 @@ def test_numpy_scalars_become_python_ones():
     assert (type(problem.window), type(problem.scale)) == (int, float)
 
 
-def test_ids_that_differ_only_above_32_bits_stay_apart():
-    _, operands = arguments.normalise(Q, KV, KV, segment_ids=np.repeat([1, 1 + 2**32], 3))
-    assert operands.q_ids[0].tolist() == [0, 0, 0, 1, 1, 1]
+@pytest.mark.parametrize(
+    ("q_ids", "kv_ids"),
+    [
+        (np.int64([1, 1 + 2**32]), np.int64([1 + 2**32, 1])),
+        (np.int64([1, 1 + 2**32]), jnp.int32([1, 2])),
+        (jnp.int32([-1, 5]), np.int64([2**32 - 1, 5])),
+        (jnp.uint32([2**32 - 1, 5]), jnp.int32([-1, 5])),
+        (np.uint64([2**64 - 1, 2**31]), np.int64([-1, 2**31])),
+        ([7, 7 + 2**40], jnp.int8([7, 0])),
+    ],
+)
+def test_ids_are_equal_only_if_their_values_are(q_ids, kv_ids):
+    _, operands = arguments.normalise(Q[:, :2], KV[:, :2], KV[:, :2], segment_ids=(q_ids, kv_ids))
+    got = operands.q_ids[0][:, None] == operands.kv_ids[0][None]
+    assert got.tolist() == [[int(a) == int(b) for b in kv_ids] for a in q_ids]
+
+
+def test_a_list_of_two_arrays_is_the_pair_and_nested_lists_are_rows():
+    def ids(value, batch=2):
+        _, operands = arguments.normalise(Q[:batch], KV[:batch], KV[:batch], segment_ids=value)
+        return operands.q_ids[:, 0].tolist(), operands.kv_ids[:, 0].tolist()
+
+    assert ids([np.full((2, 6), 3), np.full((2, 6), 4)]) == ([3, 3], [4, 4])
+    assert ids([np.full(6, 3), np.full(6, 4)], batch=1) == ([3], [4])
+    assert ids([[3] * 6, [4] * 6]) == ([3, 4], [3, 4])
+
+
+@pytest.mark.parametrize("far", [2**32, np.int64([2**32]), jnp.uint32([2**32 - 1]), 2**70])
+def test_positions_beyond_int32_do_not_wrap_round(far):
+    for options in ({"causal": True, "causal_offset": far}, {"key_ranges": (None, far)}):
+        assert (arguments.normalise(Q, KV, KV, **options)[1].span_ends == 6).all()
+
+
+@pytest.mark.parametrize("cap", [3e38, float("inf")])
+def test_a_cap_that_can_change_nothing_is_none(cap):
+    assert arguments.normalise(Q, KV, KV, soft_cap=cap)[0].soft_cap is None
+
+
+def test_jaxs_default_precision_reaches_the_decision():
+    attend = jax.jit(levattn.attention)
+    attend(Q, KV, KV)
+    with jax.default_matmul_precision("highest"):
+        attend(Q, KV, KV)
+    assert [d.problem.precision for d in decision_log.decisions()] == [None, "highest"]
 
 
 def test_the_output_has_the_querys_dtype():
@@ -90,7 +141,7 @@ def test_the_output_has_the_querys_dtype():
 )
 def test_xlas_flags_ask_for_determinism(monkeypatch, flags, expected):
     with monkeypatch.context() as patch:
-        environment.current()  # so that JAX does not start under these flags
+        detection.current()  # so that JAX does not start under these flags
         patch.setenv("XLA_FLAGS", flags)
         assert arguments.normalise(Q, KV, KV)[0].deterministic is expected
 
@@ -119,8 +170,8 @@ def test_each_distinct_call_is_reported_once(caplog):
 
 @pytest.mark.parametrize(("backend", "level"), [("auto", "WARNING"), ("reference", "INFO")])
 def test_falling_to_the_reference_on_a_gpu_is_a_warning(monkeypatch, caplog, backend, level):
-    monkeypatch.setattr(environment, "current", lambda: machines.MACHINES["h100"])
-    trace(backend=backend)
+    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+    trace(backend=backend, precision="highest")
     assert [record.levelname for record in caplog.records] == [level]
 
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import levattn
-from levattn import cli, request
+from levattn import cli, settings
 from levattn.machines import MACHINES
 from support import support_table
 
@@ -27,7 +27,7 @@ def test_the_examples_run(name):
     try:
         exec("\n".join(examples), {})
     finally:
-        request.set_settings(request.Settings())
+        settings.replace(settings.Settings())
 
 
 def test_every_argument_is_documented():

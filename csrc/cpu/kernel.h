@@ -10,25 +10,6 @@ namespace levattn::cpu {
 
 class Turn;
 
-// An array shaped like the scores, [batch, heads, q_len, kv_len], where any size may be 1.
-template <class T>
-struct Dense {
-  T* data = nullptr;
-  int examples_per_entry = 1;  // consecutive examples that share an entry of the first axis
-  int64_t entry_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
-
-  T* row(int batch, int head, int query) const {
-    return data + batch / examples_per_entry * entry_stride + head * head_stride +
-           query * query_stride;
-  }
-};
-
-// A call with the operands that only this platform takes.
-struct Job : Call {
-  Dense<const uint8_t> mask;
-  Dense<const float> bias;
-};
-
 // Consecutive rows of one key head. A row is a query and one of the heads that read this key head,
 // numbered query * group + head in the group. With grouped heads a few queries thus fill a block,
 // and little work is lost along the causal diagonal.
@@ -50,11 +31,10 @@ struct KeyGradients {
 };
 
 struct Kernel {
-  void (*forward)(const Job&, const ForwardArrays&, const Block&);
-  void (*backward)(const Job&, const BackwardArrays&, const KeyGradients&, const Block&, Turn&);
-  // Adds to `d_bias`. Of the arrays it needs only out, d_out and lse.
-  void (*bias_gradient)(const Job&, const BackwardArrays&, const Dense<float>& d_bias,
-                        const Block&);
+  void (*forward)(const Call&, const ForwardArrays&, const Block&);
+  void (*backward)(const Call&, const BackwardArrays&, const KeyGradients&, const Block&, Turn&);
+  // Adds to the sums. Of the arrays it needs only the operands.
+  void (*sum_score_gradient)(const Call&, const BackwardArrays&, const ScoreSums&, const Block&);
   // Rounds `count` sums, from `offset` on, into the same places of an array of `dtype`.
   void (*narrow)(const float* sums, Dtype dtype, void* array, int64_t offset, int count);
 };

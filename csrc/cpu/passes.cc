@@ -70,22 +70,23 @@ void pad_stats(const Shape& s, float* stats) {
 
 }  // namespace
 
-void forward(const Job& job, const ForwardArrays& arrays, const Workers& workers) {
+void forward(const Call& call, const ForwardArrays& arrays, const Workers& workers) {
   const Kernel& kernel = chosen_kernel();
-  const Blocks blocks(job.shape);
-  workers.run(blocks.count(), [&](int64_t item) { kernel.forward(job, arrays, blocks[item]); });
+  const Blocks blocks(call.shape);
+  workers.run(blocks.count(), [&](int64_t item) { kernel.forward(call, arrays, blocks[item]); });
 }
 
-size_t backward_workspace_bytes(const Shape& s, Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 0 : key_rows(s) * (s.head_size + s.value_size) * sizeof(float);
+size_t backward_workspace_bytes(const Demand& demand) {
+  const Shape& s = demand.shape;
+  return demand.float_gradients ? 0 : key_rows(s) * (s.head_size + s.value_size) * sizeof(float);
 }
 
-void backward(const Job& job, const BackwardArrays& arrays, void* workspace,
+void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
               const Workers& workers) {
   const Kernel& kernel = chosen_kernel();
-  const Shape& s = job.shape;
+  const Shape& s = call.shape;
   const int64_t k_elements = key_rows(s) * s.head_size, v_elements = key_rows(s) * s.value_size;
-  const bool in_place = job.dtype == Dtype::kFloat32;
+  const bool in_place = call.dtype == Dtype::kFloat32;
   float* const dk = static_cast<float*>(in_place ? arrays.dk : workspace);
   const KeyGradients sums{dk, in_place ? static_cast<float*>(arrays.dv) : dk + k_elements};
   clear(sums.dk, k_elements, workers);
@@ -96,46 +97,44 @@ void backward(const Job& job, const BackwardArrays& arrays, void* workspace,
   std::vector<std::atomic<int>> progress(blocks.count());
   workers.run(blocks.count(), [&](int64_t item) {
     Turn turn(&progress[blocks.head(item) * blocks.per_head()], blocks.place(item));
-    kernel.backward(job, arrays, sums, blocks[item], turn);
+    kernel.backward(call, arrays, sums, blocks[item], turn);
   });
   if (in_place) return;
 
   in_chunks(k_elements, workers, [&](int64_t at, int count) {
-    kernel.narrow(sums.dk, job.dtype, arrays.dk, at, count);
+    kernel.narrow(sums.dk, call.dtype, arrays.dk, at, count);
   });
   in_chunks(v_elements, workers, [&](int64_t at, int count) {
-    kernel.narrow(sums.dv, job.dtype, arrays.dv, at, count);
+    kernel.narrow(sums.dv, call.dtype, arrays.dv, at, count);
   });
 }
 
-// Blocks that share elements of the bias form one item, and run one after another.
-void bias_gradient(const Job& job, const BackwardArrays& arrays, float* d_bias,
-                   const Workers& workers) {
+// Blocks that add to the same sums form one item, and run one after another.
+void sum_score_gradient(const Call& call, const BackwardArrays& arrays, const ScoreSums& wanted,
+                        const Workers& workers) {
   const Kernel& kernel = chosen_kernel();
-  const Shape& s = job.shape;
-  const Dense<const float>& bias = job.bias;
-  const Dense<float> sums{d_bias,           bias.examples_per_entry, bias.entry_stride,
-                          bias.head_stride, bias.query_stride,       bias.key_stride};
-  const int64_t entries = s.batch / bias.examples_per_entry;
-  clear(d_bias, entries * bias.entry_stride, workers);
+  const Shape& s = call.shape;
+  const Dense<float>& sums = wanted.sums;
+  const int64_t entries = s.batch / sums.examples_per_entry;
+  clear(sums.data, entries * sums.entry_stride, workers);
 
   // Unless the heads differ, a run of blocks must end where a query does: `group` of them do.
   const Blocks blocks(s);
-  const int64_t run = bias.head_stride ? 1 : s.heads / s.kv_heads;
-  const int64_t places = bias.query_stride ? run : blocks.per_head();
-  const int kv_heads = bias.head_stride ? 1 : s.kv_heads;
+  const int64_t run = sums.head_stride ? 1 : s.heads / s.kv_heads;
+  const int64_t places = sums.query_stride ? run : blocks.per_head();
+  const int kv_heads = sums.head_stride ? 1 : s.kv_heads;
   const int64_t place_sets = ceil_div(blocks.per_head(), places), head_sets = s.kv_heads / kv_heads;
 
   workers.run(entries * head_sets * place_sets, [&](int64_t item) {
     const int64_t entry = item % entries, head_set = item / entries % head_sets;
     // Places count back from the last query, and runs are aligned to the first.
     const int64_t end = blocks.per_head() - (place_sets - 1 - item / entries / head_sets) * places;
-    for (int example = 0; example < bias.examples_per_entry; ++example) {
+    for (int example = 0; example < sums.examples_per_entry; ++example) {
       const int64_t first_head =
-          (entry * bias.examples_per_entry + example) * s.kv_heads + head_set;
+          (entry * sums.examples_per_entry + example) * s.kv_heads + head_set;
       for (int64_t head = first_head; head < first_head + kv_heads; ++head) {
         for (int64_t place = std::max<int64_t>(end - places, 0); place < end; ++place) {
-          kernel.bias_gradient(job, arrays, sums, blocks.at(head, place));
+          kernel.sum_score_gradient(call, arrays, wanted, blocks.at(head, place));
         }
       }
     }

@@ -9,16 +9,16 @@
 
 namespace levattn::cpu {
 
-void forward(const Job& job, const ForwardArrays& arrays, const Workers& workers);
+void forward(const Call& call, const ForwardArrays& arrays, const Workers& workers);
 
 // 16-bit gradients of k and v are summed here in float32 first.
-size_t backward_workspace_bytes(const Shape& shape, Dtype dtype);
+size_t backward_workspace_bytes(const Demand& demand);
 
-void backward(const Job& job, const BackwardArrays& arrays, void* workspace,
+void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
               const Workers& workers);
 
-// `d_bias` is laid out like the bias. Of the arrays it needs only out, d_out and lse.
-void bias_gradient(const Job& job, const BackwardArrays& arrays, float* d_bias,
-                   const Workers& workers);
+// Of the arrays it needs only the operands.
+void sum_score_gradient(const Call& call, const BackwardArrays& arrays, const ScoreSums& sums,
+                        const Workers& workers);
 
 }  // namespace levattn::cpu

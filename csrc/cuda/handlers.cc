@@ -1,144 +1,92 @@
-#include "cuda/handlers.h"
-
 #include "cuda/launch.h"
-#include "ffi/arguments.h"
+#include "cuda/primitives/portable.h"
+#include "ffi/decode.h"
+#include "ffi/handler.h"
+#include "ffi/target.h"
 
 namespace levattn::cuda {
 namespace {
 
-using In = ffi::AnyBuffer;
-using Out = ffi::Result<ffi::AnyBuffer>;
-
-void check_supported(const Call& call) {
-  if (call.dtype == Dtype::kFloat32) {
-    throw std::invalid_argument("on a GPU, q must be bfloat16 or float16, got float32");
-  }
-  for (const int size : {call.shape.head_size, call.shape.value_size}) {
+Call read_gpu_call(Arguments& arguments) {
+  Call call = read_call(arguments);
+  const Shape& s = call.shape;
+  if (!call.plan.kv_spans) reject("the array kv_spans is missing");
+  if (call.dtype == Dtype::kFloat32) reject("on a GPU, q must be bfloat16 or float16, got float32");
+  for (const int size : {s.head_size, s.value_size}) {
     // Rows are copied 16 bytes at a time.
     if (size % 8 || size > kMaxHeadSize) {
-      throw std::invalid_argument("a head size must be a multiple of 8 up to 256, got " +
-                                  std::to_string(size));
+      reject("a head size must be a multiple of 8 up to 256, got ", size);
     }
   }
-}
-
-// The two families of kernels, each with its own workspaces.
-struct Ampere {
-  static void forward(const Call& call, const ForwardArrays& arrays, In, cudaStream_t stream) {
-    ampere::forward(call, arrays, stream);
+  if (call.mask.data) {
+    call.mask_cells =
+        read_dense<const uint8_t>(arguments, "mask_cells", ffi::U8, s, ceil_div(s.q_len, kCellSize),
+                                  ceil_div(s.kv_len, kCellSize));
+    if (!call.mask_cells.data) reject("the array mask_cells is missing");
   }
-  static void backward(const Call& call, const BackwardArrays& arrays, bool deterministic,
-                       In workspace, cudaStream_t stream) {
-    const size_t bytes = ampere::backward_workspace_bytes(call.shape, deterministic);
-    ampere::backward(call, arrays, deterministic, workspace_data(workspace, bytes), stream);
+  if (call.dtype == Dtype::kFloat16) {
+    call.head_scales =
+        arguments.optional<float>("head_scales", ffi::F32, int64_t{s.batch} * s.heads);
   }
-};
+  return call;
+}
 
-#ifdef LEVATTN_HOPPER
-struct Hopper {
-  static void forward(const Call& call, const ForwardArrays& arrays, In workspace,
-                      cudaStream_t stream) {
-    hopper::forward(call, arrays, workspace_data(workspace, hopper::kForwardWorkspaceBytes),
-                    stream);
+void run_plan(Arguments& arguments, cudaStream_t stream) {
+  const PlanArrays a = read_plan_arrays(arguments);
+  if (!a.kv_spans) reject("the array kv_spans is missing");
+  const Demand demand{.shape = {a.batch, a.q_len, a.kv_len}, .packed = a.q_ids != nullptr};
+  plan(a, arguments.finish(plan_workspace_bytes(demand)), stream);
+}
+
+template <const Family& kFamily>
+void run_forward(Arguments& arguments, cudaStream_t stream) {
+  const Call call = read_gpu_call(arguments);
+  const ForwardArrays arrays = read_forward_arrays(arguments, call);
+  kFamily.forward(call, arrays, arguments.finish(kFamily.forward_bytes(demand_of(call))), stream);
+}
+
+template <const Family& kFamily>
+void run_backward(Arguments& arguments, cudaStream_t stream) {
+  const Call call = read_gpu_call(arguments);
+  const BackwardArrays arrays = read_backward_arrays(arguments, call);
+  const bool deterministic = arguments.attribute<bool>("deterministic");
+  void* workspace = arguments.finish(kFamily.backward_bytes(demand_of(call, deterministic)));
+  kFamily.backward(call, arrays, deterministic, workspace, stream);
+}
+
+// A target of its own, so that a constant bias costs no gradient.
+void run_score_sums(Arguments& arguments, cudaStream_t stream) {
+  const Call call = read_gpu_call(arguments);
+  const BackwardArrays arrays = read_saved_arrays(arguments, call);
+  const ScoreSums sums = read_score_sums(arguments, call);
+  if ((sums.queries != kFold && sums.queries != call.shape.q_len) ||
+      (sums.keys != kFold && sums.keys != call.shape.kv_len)) {
+    reject("the last two axes of sums must be ", kFold, " or the lengths, got ", sums.queries,
+           " and ", sums.keys);
   }
-  static void backward(const Call& call, const BackwardArrays& arrays, bool deterministic,
-                       In workspace, cudaStream_t stream) {
-    const size_t bytes = hopper::backward_workspace_bytes(call.shape);
-    hopper::backward(call, arrays, deterministic, workspace_data(workspace, bytes), stream);
-  }
-};
-#endif
-
-ffi::Error run_plan(cudaStream_t stream, In band, In q_ids, In kv_ids, Out q_spans, Out kv_spans,
-                    Out scattered, Out workspace) {
-  return reporting_errors([&] {
-    PlanArrays a;
-    a.batch = scattered->element_count();
-    a.q_len = axis(*q_spans, "q_spans", -2);
-    a.kv_len = axis(*kv_spans, "kv_spans", -2);
-    const int64_t batch = a.batch, queries = batch * a.q_len, keys = batch * a.kv_len;
-    a.band = data<int>(band, "band", ffi::S32, 2 * batch);
-    a.q_ids = optional_data<int>(q_ids, "q_ids", ffi::S32, queries);
-    a.kv_ids = data<int>(kv_ids, "kv_ids", ffi::S32, a.q_ids ? keys : 0);
-    a.q_spans = data<Span>(*q_spans, "q_spans", ffi::S32, 2 * queries);
-    a.kv_spans = data<Span>(*kv_spans, "kv_spans", ffi::S32, 2 * keys);
-    a.scattered = data<int>(*scattered, "scattered", ffi::S32, batch);
-    const size_t bytes = a.q_ids ? plan_workspace_bytes(a.batch, a.q_len, a.kv_len) : 0;
-    plan(a, workspace_data(*workspace, bytes), stream);
-  });
+  sum_score_gradient(call, arrays, sums, arguments.finish(score_sums_bytes(demand_of(call))),
+                     stream);
 }
 
-template <class Family>
-ffi::Error run_forward(cudaStream_t stream, CallAttributes attributes, In q, In k, In v, In q_spans,
-                       In kv_spans, In scattered, In q_ids, In kv_ids, In seeds, In sinks, Out out,
-                       Out lse, Out workspace) {
-  return reporting_errors([&] {
-    const Call call =
-        read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
-    check_supported(call);
-    Family::forward(call, read_forward_arrays(call, sinks, *out, *lse), *workspace, stream);
-  });
-}
-
-template <class Family>
-ffi::Error run_backward(cudaStream_t stream, CallAttributes attributes, In q, In k, In v,
-                        In q_spans, In kv_spans, In scattered, In q_ids, In kv_ids, In seeds,
-                        bool deterministic, In out, In d_out, In lse, Out dq, Out dk, Out dv,
-                        Out stats, Out workspace) {
-  return reporting_errors([&] {
-    const Call call =
-        read_call({q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, seeds}, attributes);
-    check_supported(call);
-    Family::backward(call, read_backward_arrays(call, {out, d_out, lse, *dq, *dk, *dv, *stats}),
-                     deterministic, *workspace, stream);
-  });
-}
-
-auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
-
-auto bind_forward() {
-  return bind_call(bind_stream())
-      .Arg<In>()   // sinks
-      .Ret<In>()   // out
-      .Ret<In>()   // lse
-      .Ret<In>();  // workspace
-}
-
-auto bind_backward() {
-  return bind_call(bind_stream())
-      .Attr<bool>("deterministic")
-      .Arg<In>()   // out
-      .Arg<In>()   // d_out
-      .Arg<In>()   // lse
-      .Ret<In>()   // dq
-      .Ret<In>()   // dk
-      .Ret<In>()   // dv
-      .Ret<In>()   // stats
-      .Ret<In>();  // workspace
-}
+template <auto kRun>
+constexpr XLA_FFI_Handler* kHandler =
+    handler<ffi::PlatformStream<cudaStream_t>, kRun, ffi::Traits::kCmdBufferCompatible>;
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_cuda_plan, run_plan,
-                              bind_stream()
-                                  .Arg<In>()   // band
-                                  .Arg<In>()   // q_ids
-                                  .Arg<In>()   // kv_ids
-                                  .Ret<In>()   // q_spans
-                                  .Ret<In>()   // kv_spans
-                                  .Ret<In>()   // scattered
-                                  .Ret<In>(),  // workspace
-                              {ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_forward, run_forward<Ampere>, bind_forward(),
-                              {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_ampere_backward, run_backward<Ampere>, bind_backward(),
-                              {ffi::Traits::kCmdBufferCompatible});
+std::vector<Target> targets() {
+  return {
+      {"levattn_ampere_plan", kHandler<run_plan>, plan_workspace_bytes},
+      {"levattn_ampere_forward", kHandler<run_forward<kAmpere>>, kAmpere.forward_bytes},
+      {"levattn_ampere_backward", kHandler<run_backward<kAmpere>>, kAmpere.backward_bytes},
+      {"levattn_ampere_score_sums", kHandler<run_score_sums>, score_sums_bytes},
 #ifdef LEVATTN_HOPPER
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_forward, run_forward<Hopper>, bind_forward(),
-                              {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(levattn_hopper_backward, run_backward<Hopper>, bind_backward(),
-                              {ffi::Traits::kCmdBufferCompatible});
+      {"levattn_hopper_plan", kHandler<run_plan>, plan_workspace_bytes},
+      {"levattn_hopper_forward", kHandler<run_forward<kHopper>>, kHopper.forward_bytes},
+      {"levattn_hopper_backward", kHandler<run_backward<kHopper>>, kHopper.backward_bytes},
+      {"levattn_hopper_score_sums", kHandler<run_score_sums>, score_sums_bytes},
 #endif
+  };
+}
 
 }  // namespace levattn::cuda

@@ -26,8 +26,9 @@ list(TRANSFORM numbers PREPEND "sm_")
 list(JOIN numbers "," machine_code)
 
 set(here "${CMAKE_CURRENT_LIST_DIR}")
-set(ampere "${here}/ampere/key_gradients.cu" "${here}/ampere/forward.cu"
-           "${here}/ampere/query_gradients.cu" "${here}/ampere/backward.cu" "${here}/attention/plan.cu")
+set(ampere ampere/key_gradients.cu ampere/forward.cu ampere/query_gradients.cu ampere/score_sums.cu
+           ampere/backward.cu attention/plan.cu attention/tile_lists.cu)
+list(TRANSFORM ampere PREPEND "${here}/")
 set_source_files_properties(
   ${ampere} PROPERTIES COMPILE_OPTIONS "-arch=compute_${oldest};-code=${machine_code},compute_${oldest}")
 target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})

@@ -12,37 +12,45 @@ namespace levattn::cuda {
 
 inline constexpr int kMaxHeadSize = 256;
 
-struct PlanArrays {
-  int batch, q_len, kv_len;
-  const int* band;  // [batch, 2]: query i may see key j when band[0] <= j - i <= band[1]
-  const int *q_ids, *kv_ids;
-  Span *q_spans, *kv_spans;
-  int* scattered;
-};
-
-size_t plan_workspace_bytes(int batch, int q_len, int kv_len);
+size_t plan_workspace_bytes(const Demand& demand);
 void plan(const PlanArrays& arrays, void* workspace, cudaStream_t stream);
 
+// Sums over all queries, or all keys, are left as this many, for the caller to add up.
+inline constexpr int kFold = 64;
+
+size_t score_sums_bytes(const Demand& demand);
+void sum_score_gradient(const Call& call, const BackwardArrays& arrays, const ScoreSums& sums,
+                        void* workspace, cudaStream_t stream);
+
+using WorkspaceBytes = size_t(const Demand&);
+using Forward = void(const Call&, const ForwardArrays&, void* workspace, cudaStream_t);
+using Backward = void(const Call&, const BackwardArrays&, bool deterministic, void* workspace,
+                      cudaStream_t);
+
+// The kernels for one generation of GPUs.
+struct Family {
+  WorkspaceBytes* forward_bytes;
+  Forward* forward;
+  WorkspaceBytes* backward_bytes;
+  Backward* backward;
+};
+
 namespace hopper {
-
-inline constexpr size_t kForwardWorkspaceBytes = sizeof(int);
-
-void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream);
-
-size_t backward_workspace_bytes(const Shape& shape);
-void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-              cudaStream_t stream);
-
+WorkspaceBytes forward_bytes, backward_bytes;
+Forward forward;
+Backward backward;
 }  // namespace hopper
 
-// For every GPU from sm_80 on.
 namespace ampere {
-
-void forward(const Call& call, const ForwardArrays& arrays, cudaStream_t stream);
-
-size_t backward_workspace_bytes(const Shape& shape, bool deterministic);
-void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-              cudaStream_t stream);
-
+WorkspaceBytes forward_bytes, backward_bytes;
+Forward forward;
+Backward backward;
 }  // namespace ampere
+
+inline constexpr Family kHopper{hopper::forward_bytes, hopper::forward, hopper::backward_bytes,
+                                hopper::backward};
+// For every GPU from sm_80 on.
+inline constexpr Family kAmpere{ampere::forward_bytes, ampere::forward, ampere::backward_bytes,
+                                ampere::backward};
+
 }  // namespace levattn::cuda

@@ -1,94 +1,71 @@
-// Turns XLA's buffers into the records of call.h, and throws std::invalid_argument if they do not
-// fit together.
+// The arrays and attributes of an FFI call, by name. Whatever does not fit throws
+// std::invalid_argument.
 //
-// Under vmap a buffer has more leading axes, which all count as batch. An absent array is a buffer
-// with no elements.
+// Every target has the same signature. Its attribute "arrays" names its operands and then its
+// results, so an array that a call does not need is simply left out.
 #pragma once
 
+#include <sstream>
 #include <stdexcept>
-#include <utility>
+#include <string_view>
+#include <vector>
 
-#include "call.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace levattn {
 
 namespace ffi = xla::ffi;
 
-// The operands that both passes start with, in the order of `levattn.backends.flash`.
-struct CallBuffers {
-  ffi::AnyBuffer q, k, v, q_spans, kv_spans, scattered, q_ids, kv_ids, dropout_seeds;
-};
-
-struct CallAttributes {
-  float scale, soft_cap, dropout_gain;
-  uint32_t dropout_threshold;
-};
-
-// Adds these two to a handler's binding.
-template <class Binding>
-auto bind_call(Binding binding) {
-  return std::move(binding)
-      .template Attr<CallAttributes>("call")
-      .template Arg<ffi::AnyBuffer>()   // q
-      .template Arg<ffi::AnyBuffer>()   // k
-      .template Arg<ffi::AnyBuffer>()   // v
-      .template Arg<ffi::AnyBuffer>()   // q_spans
-      .template Arg<ffi::AnyBuffer>()   // kv_spans
-      .template Arg<ffi::AnyBuffer>()   // scattered
-      .template Arg<ffi::AnyBuffer>()   // q_ids
-      .template Arg<ffi::AnyBuffer>()   // kv_ids
-      .template Arg<ffi::AnyBuffer>();  // dropout_seeds
+template <class... Parts>
+[[noreturn]] void reject(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::invalid_argument(message.str());
 }
 
-Call read_call(const CallBuffers& buffers, const CallAttributes& attributes);
+class Arguments {
+ public:
+  Arguments(ffi::Dictionary attributes, ffi::RemainingArgs operands, ffi::RemainingRets results);
 
-// The size of an axis, counted from the last one as -1.
-int axis(const ffi::AnyBuffer& buffer, const char* name, int index);
+  bool has(std::string_view name) const;
+  ffi::DataType type(std::string_view name);
+  int64_t elements(std::string_view name);
+  // The size of an axis, counted from the last one as -1.
+  int axis(std::string_view name, int index);
 
-// The data of a buffer that must have this type and this many elements.
-void* checked_data(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType type,
-                   int64_t elements);
-
-template <class T>
-T* data(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType type, int64_t elements) {
-  return static_cast<T*>(checked_data(buffer, name, type, elements));
-}
-
-template <class T>
-T* optional_data(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType type,
-                 int64_t elements) {
-  return buffer.element_count() ? data<T>(buffer, name, type, elements) : nullptr;
-}
-
-void* workspace_data(const ffi::AnyBuffer& buffer, size_t bytes);
-
-ForwardArrays read_forward_arrays(const Call& call, const ffi::AnyBuffer& sinks,
-                                  const ffi::AnyBuffer& out, const ffi::AnyBuffer& lse);
-
-struct BackwardBuffers {
-  ffi::AnyBuffer out, d_out, lse, dq, dk, dv, stats;
-};
-
-BackwardArrays read_backward_arrays(const Call& call, const BackwardBuffers& buffers);
-
-// No exception may cross into XLA.
-template <class Body>
-ffi::Error reporting_errors(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("levattn: ") + error.what());
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("levattn: ") + error.what());
+  // The data of an array that must have this type and this many elements.
+  template <class T = void>
+  T* data(std::string_view name, ffi::DataType type, int64_t elements) {
+    return static_cast<T*>(checked_data(name, type, elements));
   }
-}
+  template <class T = void>
+  T* optional(std::string_view name, ffi::DataType type, int64_t elements) {
+    return has(name) ? data<T>(name, type, elements) : nullptr;
+  }
+
+  template <class T>
+  T attribute(std::string_view name) const {
+    const auto value = attributes_.get<T>(name);
+    if (!value.has_value()) reject("the attribute ", name, " is missing or of the wrong type");
+    return *value;
+  }
+
+  // Returns the workspace. It refuses any array that has not been read, which would otherwise be
+  // ignored without a word.
+  void* finish(size_t workspace_bytes);
+
+ private:
+  struct Named {
+    std::string_view name;
+    ffi::AnyBuffer buffer;
+    bool read;
+  };
+
+  Named& find(std::string_view name);
+  void* checked_data(std::string_view name, ffi::DataType type, int64_t elements);
+
+  ffi::Dictionary attributes_;
+  std::vector<Named> arrays_;
+};
 
 }  // namespace levattn
-
-// As an attribute dictionary, so that a handler takes them as one argument.
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(levattn::CallAttributes, StructMember<float>("scale"),
-                                      StructMember<float>("soft_cap"),
-                                      StructMember<float>("dropout_gain"),
-                                      StructMember<uint32_t>("dropout_threshold"));

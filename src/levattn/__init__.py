@@ -10,22 +10,24 @@ import sys
 TYPE_CHECKING = False  # type checkers know the name, and importing `typing` slows start-up
 if TYPE_CHECKING:
     from levattn.api import attention, enable
+    from levattn.problem.result import merge
     from levattn.request import AttentionBackend
     from levattn.selection import BackendUnavailableError
 
-__all__ = ["AttentionBackend", "BackendUnavailableError", "attention", "enable"]
+__all__ = ["AttentionBackend", "BackendUnavailableError", "attention", "enable", "merge"]
 
 _HOMES = {
     "AttentionBackend": "levattn.request",
     "BackendUnavailableError": "levattn.selection",
     "attention": "levattn.api",
     "enable": "levattn.api",
+    "merge": "levattn.problem.result",
 }
 
 # First use may come in the middle of a trace. Adding to jit's cache key only then would make the
 # traced function compile twice.
 if hasattr(sys.modules.get("jax"), "make_user_context"):
-    importlib.import_module("levattn.contexts")
+    importlib.import_module("levattn.settings")
 
 
 def __getattr__(name: str) -> object:

@@ -1,13 +1,17 @@
 """The public functions."""
 
+from typing import Any
+
 import jax
 from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from levattn import request, sharding
+from levattn import request, settings, sharding
+from levattn.machines import detection
 from levattn.problem import arguments
-from levattn.problem.arguments import SegmentIds
+from levattn.problem.arguments import KeyRanges
+from levattn.problem.segments import SegmentIds
 from levattn.request import RequestLike
 from levattn.selection import agreement, dispatch
 
@@ -22,7 +26,7 @@ def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> Non
 
     if not isinstance(deterministic, bool):
         raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
-    request.set_settings(request.Settings(request.parse(backend), deterministic))
+    settings.replace(settings.Settings(request.parse(backend), deterministic))
     plugin.activate()
     agreement.join()
 
@@ -36,9 +40,11 @@ def attention(
     causal_offset: ArrayLike | None = None,
     window: int | None = None,
     bidirectional_window: int | None = None,
+    key_ranges: KeyRanges | None = None,
     segment_ids: SegmentIds | None = None,
     mask: ArrayLike | None = None,
     bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -46,10 +52,11 @@ def attention(
     dropout_key: jax.Array | None = None,
     deterministic: bool | None = None,
     precision: PrecisionLike = None,
+    return_lse: bool = False,
     spec: PartitionSpec | None = None,
     backend: RequestLike | None = None,
-) -> jax.Array:
-    """Attention in this order: scale, add bias, soft cap, mask, softmax, dropout.
+) -> Any:
+    """Attention in this order: scale, add ALiBi and bias, soft cap, mask, softmax, dropout.
 
     Query i sees key j when every mask argument allows it. A query that sees no key gives zero
     output and zero gradient. Scores and softmax are computed in at least float32.
@@ -62,9 +69,12 @@ def attention(
         causal_offset: An int or a [batch] array, which may be traced. It moves no window.
         window: Allows i - window < j <= i, even without `causal`.
         bidirectional_window: Allows |i - j| <= bidirectional_window.
+        key_ranges: A (start, end) pair of ints that broadcast to [batch, q_len], traced or not.
+            Allows start[i] <= j < end[i]. Either may be None.
         segment_ids: [batch, length] ints, or a (query, key) tuple. Allows equal ids.
         mask: Booleans that broadcast to [batch, heads, q_len, kv_len]. Allows True.
         bias: Floats that broadcast to the same shape.
+        alibi_slopes: [heads]. A bias of -slope * |i + causal_offset - j|.
         scale: Multiplies q.k; 1 / sqrt(size) by default.
         soft_cap: Turns a score s into soft_cap * tanh(s / soft_cap).
         sinks: [heads] logits that join the softmax's denominator, neither scaled nor capped.
@@ -73,12 +83,15 @@ def attention(
         deterministic: Repeats must give equal gradient bits. None means as enabled. XLA's
             determinism flags turn it on in any case.
         precision: Of the matrix products of float32 inputs, as in `jax.numpy.einsum`.
+        return_lse: Also return the log-sum-exp, with which `levattn.merge` joins results.
         spec: How q is split over the mesh. Only a traced q on Auto axes needs it; without it,
             "model" and "tensor" split its heads, "context" its length, and other axes its batch.
         backend: A name or an ordered list of names. None means the enabled one, else auto.
 
     Returns:
-        [batch, q_len, heads, value_size], in q's dtype.
+        [batch, q_len, heads, value_size], in q's dtype. With `return_lse`, a pair of that and
+        float32 [batch, q_len, heads]: the natural log of the softmax's denominator, with the sinks
+        and before dropout, or -inf where nothing is seen.
 
     Raises:
         BackendUnavailableError: No requested backend can serve the call. Raised while tracing.
@@ -91,9 +104,11 @@ def attention(
         causal_offset=causal_offset,
         window=window,
         bidirectional_window=bidirectional_window,
+        key_ranges=key_ranges,
         segment_ids=segment_ids,
         mask=mask,
         bias=bias,
+        alibi_slopes=alibi_slopes,
         scale=scale,
         soft_cap=soft_cap,
         sinks=sinks,
@@ -101,6 +116,9 @@ def attention(
         dropout_key=dropout_key,
         deterministic=deterministic,
         precision=precision,
+        return_lse=return_lse,
     )
-    plan = sharding.plan(problem, operands, spec)
-    return sharding.run(dispatch.decide(plan.local, backend), plan, operands)
+    cut = sharding.cut_for(problem, operands, spec)
+    runner = dispatch.decide(cut.local, detection.holding(operands.q), backend)
+    result = sharding.run(runner, cut, operands)
+    return tuple(result) if problem.return_lse else result.out

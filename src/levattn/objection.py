@@ -9,10 +9,11 @@ _LONGEST_QUOTE = 500
 class Objection:
     reason: str
     """Quotes the offending value, and reads on from the backend's name: "needs ..., got ..."."""
-    fix: str
+    fix: str = ""
+    """Empty if only another backend will do."""
 
     def __str__(self) -> str:
-        return f"{self.reason}. Fix: {self.fix}"
+        return f"{self.reason}. Fix: {self.fix}" if self.fix else self.reason
 
 
 def quote(error: BaseException) -> str:

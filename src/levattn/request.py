@@ -1,12 +1,9 @@
-"""What the user asked for: which backends, in which order, and whether bits must repeat."""
+"""What the user asked for: which backends, and in which order."""
 
 import difflib
 import enum
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from levattn import contexts
 
 
 class AttentionBackend(enum.StrEnum):
@@ -23,7 +20,7 @@ class AttentionBackend(enum.StrEnum):
 
     @property
     def fused(self) -> bool:
-        """A compiled kernel: its install can break, and it has one reverse-mode derivative."""
+        """A compiled kernel: its install can break, so it is probed before its first use."""
         return self in (AttentionBackend.FLASH, AttentionBackend.CUDNN)
 
 
@@ -70,27 +67,3 @@ def _parse_name(name: object) -> AttentionBackend:
     close = difflib.get_close_matches(cleaned, [backend.value for backend in AttentionBackend], 1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ValueError(f"Unknown attention backend {name.strip()!r}.{hint} Valid names: {_VALID}.")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What `levattn.enable` set. With no request, Levanter's calls are left alone."""
-
-    request: Request | None = None
-    deterministic: bool = False
-
-
-def settings() -> Settings:
-    return contexts.settings.value or Settings()
-
-
-def set_settings(new: Settings) -> None:
-    """For every thread, from now on."""
-    contexts.settings.set_global(new)
-
-
-@contextmanager
-def using(new: Settings) -> Iterator[None]:
-    """For this thread, within the block."""
-    with contexts.settings(new):
-        yield

@@ -4,7 +4,6 @@ A backend is skipped only on hardware that it does not support. Otherwise it mat
 or declines the call with a reason while tracing.
 """
 
-import dataclasses
 import functools
 
 import jax
@@ -14,44 +13,35 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import machines, request
+from levattn import request
 from levattn.backends import checkpoint_names
-from levattn.machines import environment
+from levattn.machines import detection
 from levattn.selection import probe, select
 from support.cases import (
     CASES,
     MAY_DECLINE,
     PACKED,
+    anywhere,
     assert_matches,
     both_passes,
     case,
+    normal,
+    patches,
     problem_of,
+    quick_jit,
     runs,
     split,
 )
+from support.hardware import skip_unless_hardware_runs
 
 SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names(
     checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP
 )
 
 
-@functools.cache
-def unsupported_hardware(backend):
-    """Why this kind of machine cannot run the backend, however well it is installed."""
-    here = environment.current()
-    if here.compute_capability is None:
-        sound = dataclasses.replace(machines.MACHINES["cpu"], platform=here.platform)
-    else:
-        sound = machines.gpu(here.device_kind, here.compute_capability)
-    sound = dataclasses.replace(sound, xla_deterministic=here.xla_deterministic)
-    decision = select(problem_of(case().draw()[0]), sound, request.parse(backend))
-    return "; ".join(objection.reason for _, objection in decision.passed_over)
-
-
 @pytest.fixture(params=["reference", "flash", "cudnn"])
 def backend(request, monkeypatch):
-    if reason := unsupported_hardware(request.param):
-        pytest.skip(f"{request.param} {reason}")
+    skip_unless_hardware_runs(request.param)
     # A failed probe would stand in for every test's own failure.
     monkeypatch.setenv(probe.OFF_SWITCH, "1")
     return request.param
@@ -60,10 +50,10 @@ def backend(request, monkeypatch):
 def declines(backend, call):
     """Whether it declines the call. If so, it has the right to, and says why."""
     problem = problem_of(call)
-    decision = select(problem, environment.current(), request.parse(backend))
+    decision = select(problem, detection.current(), request.parse(backend))
     if decision.backend is not None:
         return False
-    assert MAY_DECLINE[backend](problem, environment.current()), str(decision)
+    assert MAY_DECLINE[backend](problem, detection.current()), str(decision)
     floats, arrays, static = split(call)
     with pytest.raises(levattn.BackendUnavailableError, match=rf"{backend}: .+\. Fix: "):
         jax.eval_shape(lambda x: levattn.attention(**x, **static, backend=backend), floats | arrays)
@@ -83,6 +73,102 @@ def test_matches_the_oracle(backend, name):
     call, d_out = CASES[name].draw()
     if not declines(backend, call):
         assert_matches(both_passes(backend, call)(call, d_out), call, d_out)
+
+
+@pytest.mark.parametrize(
+    "name", ["everything-64-bfloat16", "everything-dense-64-bfloat16", "packed"]
+)
+def test_needs_no_implicit_promotion(backend, name):
+    call, d_out = CASES[name].draw()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        if not declines(backend, call):
+            assert both_passes(backend, call).compiled.trace(*split(call)[:2], d_out).out_info
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_finite_bias_on_all_keys_leaves_the_gradients_right(backend, hidden, dtype):
+    """As for a padded query under an additive mask."""
+    q, k = np.zeros((1, 1, 1, 64), jnp.dtype(dtype)), np.zeros((1, 8, 1, 64), jnp.dtype(dtype))
+    call = {"q": q, "k": k, "v": k + 1, "bias": np.full(8, hidden, "f4"), "precision": "default"}
+    if not declines(backend, call):
+        got = both_passes(backend, call)(call, q + 1)
+        np.testing.assert_allclose(got["out"].astype("f4"), 1, rtol=1e-3)
+        np.testing.assert_allclose(got["v"].astype("f4"), 1 / 8, rtol=2e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"mask": np.ones((192, 192), bool)}], ids=["no", "dense"])
+def test_very_low_logits_give_finite_gradients(backend, options):
+    call, d_out = case(batch=1, length=192, heads=1, kv_heads=1, causal=False, **options).draw()
+    call["q"][..., 0], call["k"][..., 0] = 1, -960
+    assert_matches(both_passes(backend, call)(call, d_out), call, d_out)
+
+
+@pytest.mark.parametrize("element", [3e4, -1.5e5, 1e17])
+@pytest.mark.parametrize("size", [64, 128])
+def test_huge_equal_logits_give_the_running_mean(backend, element, size):
+    v = case(batch=1, length=400, heads=2, size=size).draw()[0]["v"]
+    q, k = np.full_like(v, abs(element)), np.full_like(v, element)
+    out = quick_jit(functools.partial(levattn.attention, causal=True, backend=backend))(q, k, v)
+    mean = v.astype("f4").cumsum(1) / np.arange(1, 401)[:, None, None]
+    np.testing.assert_allclose(np.asarray(out, "f4"), mean, atol=2e-2)
+
+
+_IN_USE = np.array([[200], [0], [129]], np.int32)
+CACHES = {
+    "offset": {"causal_offset": _IN_USE[:, 0] - 70},
+    "ranges": {"causal": False, "key_ranges": (None, _IN_USE)},
+    "ranges-256": {"causal": False, "key_ranges": (None, _IN_USE), "size": 256},
+    "mask": {"causal": False, "mask": (np.arange(450) < _IN_USE)[:, None, None]},
+    "capped": {"causal_offset": _IN_USE[:, 0] - 70, "soft_cap": 5.0, "size": 128},
+    "float32": {"causal_offset": _IN_USE[:, 0] - 70, "dtype": "float32", "precision": "default"},
+    "bias": {"causal_offset": _IN_USE[:, 0] - 70, "bias": normal(70, 450), "deterministic": True},
+}
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_unused_slots_of_a_cache_may_hold_nan(backend, name):
+    call, d_out = case(batch=3, length=70, kv_length=450, **CACHES[name]).draw()
+    if not declines(backend, call):
+        unused = (np.arange(450) >= _IN_USE)[:, :, None, None]
+        soiled = {n: np.where(unused, np.nan, call[n]).astype(call[n].dtype) for n in "kv"}
+        assert_matches(both_passes(backend, call)(call | soiled, d_out), call, d_out)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_merged_parts_match_the_whole(backend, dtype):
+    """The first queries see nothing in any part, and most see nothing in some."""
+    options = {"causal_offset": -5, "segment_ids": PACKED, "return_lse": True}
+    call, d_out = case(dtype=dtype, precision="default", **options).draw()
+    if declines(backend, call):
+        return
+
+    def in_parts(attend):
+        def merged(floats, arrays):
+            parts = ((None, 50), (50, 50), (50, 131), (131, None))
+            return levattn.merge(*(attend(floats, arrays | {"key_ranges": r}) for r in parts))
+
+        return merged
+
+    got = both_passes(backend, call, in_parts)(call, d_out)
+    assert np.isneginf(got["lse"][:, :5]).all()
+    assert_matches(got, call, d_out)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_drops_at_its_rate_and_independently(backend, rate):
+    """With equal weights and v the identity, the output shows each choice."""
+    v = np.broadcast_to(np.eye(128, dtype=jnp.bfloat16)[None, :, None], (2, 128, 4, 128))
+    call = {"q": 0 * v, "k": 0 * v, "v": v, "dropout_rate": rate, "dropout_key": jax.random.key(3)}
+    if declines(backend, call):
+        return
+    out = np.asarray(quick_jit(lambda: levattn.attention(**call, backend=backend))(), "f4")
+    np.testing.assert_allclose(out[out != 0], 1 / (128 * (1 - rate)), rtol=2**-7)
+    dropped = out == 0
+    noise = 4 * (rate * (1 - rate) / dropped.size) ** 0.5
+    assert abs(dropped.mean() - rate) < noise
+    for axis in range(4):
+        assert abs((dropped & np.roll(dropped, 1, axis)).mean() - rate**2) < 2 * noise, axis
 
 
 def test_nothing_crosses_between_documents(backend):
@@ -184,7 +270,7 @@ def test_runs_outside_jit(backend):
 def under_vmap(attend):
     def mapped(*inputs):
         stacked = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), inputs)
-        return jnp.concatenate(jax.vmap(attend)(*stacked))
+        return jax.tree.map(jnp.concatenate, jax.vmap(attend)(*stacked))
 
     return mapped
 
@@ -203,7 +289,8 @@ def under_nested_vmap(attend):
 def under_scan(attend, **remat):
     def scanned(*inputs):
         stacked = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), inputs)
-        return jnp.concatenate(jax.lax.map(lambda x: jax.checkpoint(attend, **remat)(*x), stacked))
+        results = jax.lax.map(lambda x: jax.checkpoint(attend, **remat)(*x), stacked)
+        return jax.tree.map(jnp.concatenate, results)
 
     return scanned
 
@@ -226,6 +313,27 @@ TRANSFORMS = {
 def test_matches_under_a_transformation(backend, name):
     call, d_out = case(batch=4, segment_ids=np.concatenate([PACKED, PACKED[:, ::-1]])).draw()
     assert_matches(both_passes(backend, call, TRANSFORMS[name])(call, d_out), call, d_out)
+
+
+@pytest.mark.parametrize("name", ["vmap", "scan-saved", "shard-map"])
+def test_ranges_a_mask_and_the_lse_under_a_transformation(backend, name):
+    options = {"key_ranges": anywhere(4, 200, keys=200), "mask": patches(4, 1, 200, 200)}
+    call, d_out = case(batch=4, return_lse=True, **options).draw()
+    assert_matches(both_passes(backend, call, TRANSFORMS[name])(call, d_out), call, d_out)
+
+
+def test_vmap_shares_a_mask_and_a_bias_that_it_does_not_map(backend):
+    call, d_out = case(batch=4, mask=patches(200, 200), bias=normal(4, 200, 200)).draw()
+
+    def over_examples(attend):
+        def mapped(floats, arrays):
+            one = lambda qkv: attend(floats | qkv, arrays)  # noqa: E731
+            return jax.vmap(one)({name: floats[name][:, None] for name in "qkv"})[:, 0]
+
+        return mapped
+
+    if not declines(backend, call):
+        assert_matches(both_passes(backend, call, over_examples)(call, d_out), call, d_out)
 
 
 def count_forward_calls(jaxpr):
@@ -253,28 +361,47 @@ def test_a_saving_policy_spares_the_second_forward(backend, policy, calls):
     assert count_forward_calls(step.jaxpr) == calls
 
 
-@pytest.mark.parametrize("kind", ["jvp", "jitted-jvp", "grad-of-grad", "grad-of-cotangent"])
-def test_other_derivatives_exist_or_name_the_way_out(backend, kind):
-    """test_reference.py checks their values."""
-    call, d_out = case(length=64).draw()
+DERIVATIVES = {
+    "jvp": lambda attend: lambda q, d: jax.jvp(attend, (q,), (d,))[1],
+    "jvp-of-vmap": lambda attend: (
+        lambda q, d: jax.jvp(jax.vmap(attend), (q[None],), (d[None],))[1][0]
+    ),
+    "grad-of-grad": lambda attend: jax.grad(functools.partial(dq_norm, attend), 0),
+    "grad-of-cotangent": lambda attend: jax.grad(functools.partial(dq_norm, attend), 1),
+    "grad-of-scanned-grad": lambda attend: jax.grad(
+        functools.partial(dq_norm, lambda q: jax.lax.map(attend, q[None])[0])
+    ),
+}
 
-    def attend(q):
-        return levattn.attention(**call | {"q": q}, backend=backend)
 
-    def dq_norm(q, d_out):
-        return jnp.square(jax.vjp(attend, q)[1](d_out)[0]).sum()
+def dq_norm(attend, q, d_out):
+    return jnp.square(jax.vjp(attend, q)[1](d_out)[0].astype("f4")).sum()
 
-    derivative = {
-        "jvp": lambda q, d: jax.jvp(attend, (q,), (d,))[1],
-        "jitted-jvp": lambda q, d: jax.jvp(jax.jit(attend), (q,), (d,))[1],
-        "grad-of-grad": jax.grad(dq_norm, 0),
-        "grad-of-cotangent": jax.grad(dq_norm, 1),
-    }[kind]
-    if backend == "reference":
-        assert jax.jit(derivative).lower(call["q"], d_out).out_info.shape == d_out.shape
-    else:
-        with pytest.raises(NotImplementedError, match=f"{backend} backend .*Fix: .*reference"):
-            jax.jit(derivative).lower(call["q"], d_out)
+
+@pytest.mark.parametrize("kind", DERIVATIVES)
+def test_other_derivatives_agree_with_jaxs_own_attention(backend, kind):
+    call, d_out = case(batch=1, length=64, dtype="float16").draw()
+    k, v = call["k"], call["v"]
+
+    def ours(q):
+        return levattn.attention(q, k, v, causal=True, backend=backend)
+
+    def theirs(q):
+        return jax.nn.dot_product_attention(q, k.astype("f4"), v.astype("f4"), is_causal=True)
+
+    got = quick_jit(DERIVATIVES[kind](ours))(call["q"], d_out)
+    expected = quick_jit(DERIVATIVES[kind](theirs))(call["q"].astype("f4"), d_out.astype("f4"))
+    assert np.linalg.norm(got - expected) < 2**-8 * np.linalg.norm(expected)
+
+
+def test_forward_mode_passes_a_stopped_gradient(backend):
+    call, d_out = case(batch=1, length=64).draw()
+
+    def gated(q):
+        return q * jax.lax.stop_gradient(levattn.attention(**call | {"q": q}, backend=backend))
+
+    out = levattn.attention(**call, backend=backend)
+    np.testing.assert_array_equal(jax.jvp(gated, (call["q"],), (d_out,))[1], d_out * out)
 
 
 def assert_last_row_matches(backend, batch, length, heads, size):

@@ -8,7 +8,9 @@ import pytest
 
 import levattn
 from levattn import machines
-from levattn.machines import environment
+from levattn.backends.cudnn import passes
+from levattn.backends.runner import Runner
+from levattn.machines import detection
 from levattn.selection import probe
 from support import cudnn_double
 from support.cases import CASES, split
@@ -20,13 +22,26 @@ def backend(monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("here test_conformance.py runs the real cuDNN")
     cudnn_double.install()
-    monkeypatch.setattr(environment, "current", lambda: machines.MACHINES["h100"])
+    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
     monkeypatch.setenv(probe.OFF_SWITCH, "1")
     return "cudnn"
 
 
 def test_the_probe_accepts_a_working_backend(backend):
-    assert probe._run_once.__wrapped__(levattn.AttentionBackend(backend)) is None
+    assert (
+        probe._run_once.__wrapped__(Runner(levattn.AttentionBackend(backend), detection.current()))
+        is None
+    )
+
+
+def test_the_probe_runs_the_graph_with_a_mask_and_the_one_without(backend, monkeypatch):
+    graphs, forward = set(), passes._forward
+    monkeypatch.setattr(
+        passes, "_forward", lambda graph, *x: graphs.add(graph) or forward(graph, *x)
+    )
+    jax.clear_caches()
+    probe._run_once.__wrapped__(Runner(levattn.AttentionBackend(backend), detection.current()))
+    assert {graph.dense for graph in graphs} == {False, True}
 
 
 @pytest.mark.parametrize(

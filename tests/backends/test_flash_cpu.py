@@ -13,13 +13,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import levattn
-from levattn.machines import environment, native
-from support.cases import CASES, assert_matches, both_passes, case, coins, documents, normal, runs
+from levattn.machines import detection, native
+from support.cases import (
+    CASES,
+    assert_matches,
+    both_passes,
+    case,
+    coins,
+    documents,
+    normal,
+    random_case,
+    runs,
+)
 
 pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or environment.current().idle_gpu is not None,
+    jax.default_backend() != "cpu" or detection.current().idle_gpu is not None,
     reason="needs a machine with no accelerator",
 )
 
@@ -52,40 +64,16 @@ def test_every_build_conforms(every_build, name):
     assert_every_build_matches(every_build, CASES[name].draw())
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_calls(every_build, seed):
-    """Mostly in float32, whose tolerance hides little, and with sizes that fill no vector."""
-    random = np.random.default_rng(seed)
-
-    def between(low, high):
-        return int(random.integers(low, high + 1))
-
-    batch, length, kv_length, kv_heads = (
-        between(1, 2),
-        between(1, 150),
-        between(1, 150),
-        seed % 2 + 1,
-    )
-    heads = kv_heads * between(1, 5)
-    dense = [n if between(0, 1) else 1 for n in (batch, heads, length, kv_length)]
-    ids = tuple(documents(batch, n, 20, seed) % between(2, 9) for n in (length, kv_length))
-    features = {
-        "window": between(1, 100),
-        "causal_offset": random.integers(-20, 100, batch, np.int32),
-        "segment_ids": ids,
-        "mask": coins(*dense[:2], 1, kv_length),
-        "bias": normal(*dense),
-        "soft_cap": 3.0,
-        "sinks": normal(heads),
-        "dropout_rate": 0.3,
-    }
-    drawn = case(
-        **{"batch": batch, "length": length, "kv_length": kv_length, "heads": heads},
-        **{"kv_heads": kv_heads, "size": between(1, 70), "value_size": between(1, 70)},
-        dtype=("float32", "float32", "bfloat16", "float32", "float16")[seed % 5],
-        **{name: value for name, value in features.items() if random.random() < 0.4},
-    ).draw(seed)
-    assert_every_build_matches(every_build, drawn)
+@settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(seed=st.integers(0, 2**20))
+def test_any_options_together_match_the_oracle(every_build, seed):
+    assert_every_build_matches(every_build, random_case(seed).draw(seed))
 
 
 @pytest.mark.parametrize("shape", [*itertools.product((1, 2), (1, 6), (1, 150), (1, 70))], ids=str)
@@ -126,8 +114,8 @@ def test_a_constant_bias_costs_no_gradient_pass():
         gradient = jax.grad(lambda q, bias: flash(q, q, q, bias=bias).sum(), argnums)
         return jax.jit(gradient).lower(q, bias).compile().as_text()
 
-    assert 'target="levattn_bias_gradient"' in targets(1)
-    assert 'target="levattn_bias_gradient"' not in targets(0)
+    assert 'target="levattn_cpu_score_sums"' in targets(1)
+    assert 'target="levattn_cpu_score_sums"' not in targets(0)
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e9])
@@ -281,42 +269,43 @@ def zeros(*shape, dtype="float32"):
     return np.zeros(shape, jnp.dtype(dtype))
 
 
-_SPANS, _NO_IDS = np.tile(np.int32([0, 5]), (2, 5, 1)), zeros(0, dtype="int32")
+_SPANS = np.tile(np.int32([0, 5]), (2, 5, 1))
 _Q, _K, _LSE = zeros(2, 5, 4, 8), zeros(2, 5, 2, 8), zeros(2, 4, 5)
+_IDS = dict.fromkeys(["q_ids", "kv_ids"], zeros(2, 5, dtype="int32"))
+_PLAN = {"q_spans": _SPANS, "rows": zeros(2, 3, dtype="int32")}
 _CALL = {
-    **{"q": _Q, "k": _K, "v": _K + 1, "q_spans": _SPANS, "kv_spans": _SPANS},
-    **{"scattered": zeros(2, dtype="int32"), "q_ids": _NO_IDS, "kv_ids": _NO_IDS},
-    "dropout_seeds": zeros(0, dtype="uint32"),
+    **{"q": _Q, "k": _K, "v": _K + 1, "dropout_seeds": zeros(2, 4, 2, dtype="uint32")},
+    **{"mask": ~zeros(1, 1, 5, 5, dtype="bool"), "bias": zeros(1, 1, 5, 5)},
+    **{"slopes": zeros(2, 4), "diagonals": zeros(2, dtype="int32")},
+    **_PLAN,
+    **_IDS,
 }
-_SAVED = {"out": _Q, "d_out": _Q, "lse": _LSE}
-_DENSE = {"mask": zeros(0, dtype="bool"), "bias": zeros(1, 1, 5, 5)}
+_SAVED = {"out": _Q, "d_out": _Q, "lse": _LSE, "d_lse": _LSE}
 _HANDLERS = {
-    "plan": (
-        {"band": zeros(2, 2, dtype="int32"), "q_ids": _NO_IDS, "kv_ids": _NO_IDS},
-        {name: _CALL[name] for name in ("q_spans", "kv_spans", "scattered")},
+    "plan": ({"spans": _SPANS} | _IDS, _PLAN),
+    "forward": (
+        _CALL | {"sinks": zeros(2, 4) - np.inf},
+        {"out": _Q, "lse": _LSE, "lse_rest": _LSE},
     ),
-    "forward": (_CALL | {"sinks": zeros(0)} | _DENSE, {"out": _Q, "lse": _LSE}),
-    "backward": (
-        _CALL | _SAVED | _DENSE,
-        {"dq": _Q, "dk": _K, "dv": _K, "stats": zeros(2, 4, 2, 160)},
-    ),
-    "bias_gradient": (_CALL | _SAVED | _DENSE, {"d_bias": _DENSE["bias"]}),
+    "backward": (_CALL | _SAVED, {"dq": _Q, "dk": _K, "dv": _K, "stats": zeros(2, 4, 2, 160)}),
+    "score_sums": (_CALL | _SAVED, {"sums": _CALL["bias"]}),
+}
+_ATTRIBUTES = {
+    **{"scale": np.float32(1), "soft_cap": np.float32(0), "dropout_gain": np.float32(1)},
+    **{"dropout_threshold": np.uint32(0), "kv_len": np.int32(5), "by_distance": False},
 }
 
 
 def call_handler(target, **changes):
     """A sound call but for `changes` to its operands and results. None leaves an array out."""
     native.register()
-    operands, results = (
-        [x for name, sound in arrays.items() if (x := changes.get(name, sound)) is not None]
-        for arrays in _HANDLERS[target]
-    )
-    numbers = {"scale": 1, "soft_cap": 0, "dropout_gain": 1}
-    call = {n: np.float32(x) for n, x in numbers.items()} | {"dropout_threshold": np.uint32(0)}
-    attributes = {} if target == "plan" else {"call": call}
-    attributes |= {"deterministic": False} if target == "backward" else {}
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*results, _NO_IDS)]
-    return jax.device_get(jax.ffi.ffi_call(f"levattn_{target}", shapes)(*operands, **attributes))
+    operands, results = _HANDLERS[target]
+    results = {name: changes.pop(name, x) for name, x in results.items()} | {"workspace": zeros(0)}
+    operands = {name: x for name, x in (operands | changes).items() if x is not None}
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results.values()]
+    names = " ".join([*operands, *results])
+    call = jax.ffi.ffi_call(f"levattn_cpu_{target}", shapes)
+    return jax.device_get(call(*operands.values(), arrays=names, **_ATTRIBUTES))
 
 
 @pytest.mark.parametrize("target", _HANDLERS)
@@ -325,7 +314,7 @@ def test_a_handler_checks_the_size_and_type_of_every_array(target):
     operands, results = _HANDLERS[target]
     for name, sound in (operands | results).items():
         longer = zeros(*sound.shape[:-1], sound.shape[-1] + 1, dtype=sound.dtype)
-        for wrong in (longer, sound.astype("int8")) if sound.size else (longer,):
+        for wrong in (longer, zeros(*sound.shape, dtype="int8")):
             with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT: levattn: "):
                 call_handler(target, **{name: wrong})
 
@@ -344,18 +333,20 @@ _HALVES = {
         ("forward", {"k": zeros(2, 5, 3, 8)}, "4 heads do not divide among 3 key heads"),
         ("forward", {"bias": zeros(1, 3, 5, 5)}, "axis -3 of bias must be 1 or 4, got 3"),
         ("forward", {"bias": zeros(3, 1, 5, 5)}, "bias has a batch of 3, which does not divide 2"),
-        ("forward", {"bias": None}, "only a mask and a bias may follow"),
+        ("forward", {"kv_ids": None}, "the array kv_ids is missing"),
+        ("forward", {"head_scales": zeros(2, 4)}, "this target does not take head_scales"),
         ("backward", _HALVES, "the workspace must have 1280 bytes, got 0"),
-        ("bias_gradient", {"bias": zeros(0)}, "needs a bias"),
+        ("misplaced", {}, "traced for the GPU.*jax.default_device"),
     ],
 )
-def test_a_handler_says_what_is_wrong(target, changes, message):
+def test_a_handler_says_what_is_wrong(monkeypatch, target, changes, message):
+    monkeypatch.setitem(_HANDLERS, "misplaced", _HANDLERS["forward"])
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call_handler(target, **changes)
 
 
 def test_spans_past_the_keys_are_cut_to_them():
     wild = np.tile(np.int32([-(2**31), 2**31 - 1]), (2, 5, 1))
-    out, lse, _ = call_handler("forward", q_spans=wild)
+    out, lse, *_ = call_handler("forward", q_spans=wild)
     np.testing.assert_allclose(out, 1, rtol=1e-6)
     np.testing.assert_allclose(lse, np.log2(5), rtol=1e-6)

@@ -9,8 +9,23 @@ import numpy as np
 import pytest
 
 import levattn
+from levattn import decision_log
 from levattn.backends import checkpoint_names
-from support.cases import assert_matches, both_passes, case, documents, split
+from levattn.backends.flash import families, plan
+from levattn.machines import detection
+from levattn.problem import arguments, oracle
+from support.cases import (
+    anywhere,
+    assert_matches,
+    both_passes,
+    case,
+    documents,
+    normal,
+    patches,
+    prefix_lm,
+    random_case,
+    split,
+)
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
 
@@ -24,6 +39,17 @@ LARGE = {
     "many-heads-64": case(batch=3, length=2100, heads=96, kv_heads=24, segment_ids=_IDS),
     "many-rows-128": case(batch=64, length=150, heads=32, kv_heads=16, size=128),
     "capped-256": case(batch=3, length=2100, heads=8, size=256, soft_cap=20.0, segment_ids=_IDS),
+    "sparse-mask": case(
+        batch=3,
+        length=2100,
+        heads=16,
+        size=128,
+        causal=False,
+        mask=patches(3, 1, 2100, 2100, size=300),
+    ),
+    "float32": case(
+        batch=3, length=2100, heads=16, dtype="float32", precision="default", segment_ids=_IDS
+    ),
 }
 
 
@@ -101,6 +127,96 @@ def test_logits_that_keep_rising_do_not_overflow(size, dtype):
     assert_matches(both_passes("flash", call)(call, d_out), call, d_out)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_any_options_together_match_the_oracle(seed):
+    call, d_out = random_case(seed).draw(seed)
+    assert_matches(both_passes("flash", call)(call, d_out), call, d_out)
+
+
+_SCALES = {
+    "ones": {},
+    "all-tiny": dict.fromkeys(["q", "k", "v", "d_out"], 1e-12),
+    "large-keys": {"q": 1e-4, "k": 1e4, "v": 1e4, "d_out": 1e-12},
+    "large-queries": {"q": 1e4, "k": 1e-4, "v": 1e-12, "d_out": 1e4},
+    "uneven-tokens": {"d_out": np.where(np.arange(1500) % 3, 1e-9, 1e-3)[:, None, None]},
+    "uneven-documents": {"d_out": np.where(np.arange(1500) < 300, 1, 1e-6)[:, None, None]},
+}
+
+
+@pytest.mark.parametrize("name", _SCALES)
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_float32_errs_at_most_twice_as_much_as_tf32_at_any_scale(name, size):
+    """Each token counts alike, so those with small gradients cannot hide behind the others."""
+    ids = (np.arange(1500) >= 300).astype("i4")[None]
+    shape = {"batch": 1, "length": 1500, "heads": 2, "kv_heads": 1, "size": size}
+    call, d_out = case(**shape, dtype="float32", segment_ids=ids).draw()
+    scaled = {
+        n: (x * _SCALES[name].get(n, 1)).astype("f4")
+        for n, x in {**split(call)[0], "d_out": d_out}.items()
+    }
+    d_out, call = scaled.pop("d_out"), call | scaled
+    got = both_passes("flash", call | {"precision": "default"})(call, d_out)
+    exact, plain = oracle.evaluate(d_out, **call), oracle.evaluate(d_out, tf32=True, **call)
+    for array, expected in exact.items():
+        sizes = np.linalg.norm(expected, axis=-1)
+        counted = sizes > 1e-12 * sizes.max()  # a document's first query has no gradient
+
+        def error(x, expected=expected, sizes=sizes, counted=counted):
+            rows = np.linalg.norm(x - expected, axis=-1)[counted]
+            return np.array([np.linalg.norm(rows), np.mean(rows / sizes[counted])])
+
+        ratios = error(got[array]) / error(plain[array])
+        print(array, ratios)
+        assert (ratios <= 2).all(), (array, ratios)
+
+
+_RANGES = {
+    "rising": (prefix_lm(2500, 1500, 7), False),
+    "empty-ends": ((np.arange(2500) - 1100, np.arange(2500) - 200), False),
+    "a-hole": ((None, np.where(np.arange(2500) == 1030, 0, 3000)), True),
+    "anywhere": (anywhere(2, 2500, keys=1300), True),
+}
+
+
+@pytest.mark.parametrize("name", _RANGES)
+def test_the_plan_transposes_the_spans(name):
+    ranges, loose = _RANGES[name]
+    q, k = (np.zeros((2, length, 1, 8), jnp.bfloat16) for length in (2500, 1300))
+    made = plan.make(families.AMPERE, *arguments.normalise(q, k, k, key_ranges=ranges))
+    visible = oracle.visible(np.arange(2500), 1300, key_ranges=ranges)[:, 0]
+    begins, ends = np.moveaxis(np.asarray(made["kv_spans"]), -1, 0)[:, :, None]
+    covered = (begins <= np.arange(2500)[:, None]) & (np.arange(2500)[:, None] < ends)
+    assert (covered >= visible).all() and (covered != visible).any() == loose
+    key_end = np.flatnonzero(visible[0].any(0))[-1] + 1
+    assert made["rows"][0].tolist() == [0, loose, key_end]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_cpu_as_default_device_gets_the_cpu_kernel(transform):
+    call, _ = case(length=70).draw()
+    attend = transform(lambda q: levattn.attention(**call | {"q": q}))
+    on_gpu = attend(call["q"])
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_cpu = attend(call["q"])
+    chosen = [(d.backend, d.environment.platform) for d in decision_log.decisions()]
+    assert chosen == [("flash", "cuda"), ("flash", "cpu")]
+    np.testing.assert_allclose(np.asarray(on_cpu, "f4"), np.asarray(on_gpu, "f4"), atol=2e-2)
+
+
+def test_arrays_committed_to_the_cpu_get_its_kernel_or_the_way_to_it():
+    q = jax.device_put(normal(1, 70, 1, 64, dtype="bfloat16"), jax.devices("cpu")[0])
+    assert levattn.attention(q, q, q).devices() == q.devices()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"Fix: .*jax\.default_device"):
+        jax.jit(levattn.attention)(q, q, q).block_until_ready()
+
+
+def test_a_broadcast_mask_and_bias_are_not_expanded():
+    q = jax.ShapeDtypeStruct((2, 2**15, 4, 64), jnp.bfloat16)
+    mask, bias = (jax.ShapeDtypeStruct((2, 1, 1, 2**15), dtype) for dtype in (bool, np.float32))
+    run = on_device("flash", {}).lower({"q": q, "k": q, "v": q, "bias": bias}, {"mask": mask}, q)
+    assert run.compile().memory_analysis().temp_size_in_bytes < 2**29, "a full mask has 2^31 bytes"
+
+
 def test_a_scan_that_saves_the_result_compiles_to_one_forward():
     names = checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP
 
@@ -115,7 +231,12 @@ def test_a_scan_that_saves_the_result_compiles_to_one_forward():
     weights = jax.ShapeDtypeStruct((4, 256, 256), jnp.bfloat16)
     x = jax.ShapeDtypeStruct((2, 512, 2, 128), jnp.bfloat16)
     program = jax.jit(jax.grad(loss)).lower(weights, x).compile().as_text()
-    assert program.count('custom_call_target="levattn_forward') == 1
+    assert (
+        program.count(
+            f'custom_call_target="levattn_{families.of(detection.current()).name}_forward'
+        )
+        == 1
+    )
 
 
 def test_scratch_is_linear_in_tokens_whatever_the_documents():

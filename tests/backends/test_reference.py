@@ -41,6 +41,7 @@ def featureful():
         dropout_rate=0.3,
         bias=normal(1, 4, 140, 140, dtype="float64"),
         sinks=normal(4),
+        alibi_slopes=normal(4) / 20,
         causal_offset=-3,
         segment_ids=documents(2, 140, 40),
     ).draw()
@@ -58,6 +59,30 @@ def slope(call, d_out, direction, step=1e-5):
 
     ahead, behind = moved(step), moved(-step)
     return {name: (ahead[name] - behind[name]) / (2 * step) for name in ahead}
+
+
+def test_the_oracles_lse_and_its_gradient_agree_with_jax():
+    call, (d_out, d_lse) = case(length=40, dtype="float32", kv_heads=4, return_lse=True).draw()
+
+    def lse(q):
+        scores = jnp.einsum("bqhd,bkhd->bqhk", q, call["k"], precision="highest") / 8
+        return jax.nn.logsumexp(scores, -1, where=np.tri(40, dtype=bool)[None, :, None])
+
+    expected, pull_back = jax.vjp(lse, call["q"])
+    got = oracle.evaluate((0 * d_out, d_lse), **call)
+    np.testing.assert_allclose(got["lse"], expected, atol=1e-5)
+    np.testing.assert_allclose(got["q"], pull_back(d_lse)[0], atol=1e-5)
+
+
+def test_dropout_drops_the_weights_that_it_dropped_in_every_release():
+    v = np.eye(8, dtype=np.float32)[None, :, None]
+    out = attend(0 * v, 0 * v, v, dropout_rate=0.5, dropout_key=jax.random.key(7))
+    kept = oracle.kept_by_dropout(jax.random.key(7), 0.5, (1, 1), np.arange(8), 8)
+    assert (
+        np.packbits(out != 0).tolist()
+        == np.packbits(kept).tolist()
+        == [155, 219, 61, 21, 172, 149, 71, 63]
+    )
 
 
 @pytest.mark.parametrize("name", oracle.DIFFERENTIABLE)

@@ -6,8 +6,7 @@ import socket
 import pytest
 import yaml
 
-from levattn import cli, request
-from levattn.selection import log as decision_log
+from levattn import cli, decision_log, settings
 
 LLAMA_70B = {
     "type": "llama",
@@ -36,7 +35,7 @@ def command(tmp_path, capsys, monkeypatch):
         return status, printed.err if status == 2 else printed.out
 
     yield run
-    request.set_settings(request.Settings())
+    settings.replace(settings.Settings())
 
 
 def calls(command, *arguments, **keys):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from levattn.machines import environment
+from levattn.machines import detection
 from support import installs
 
 SOURCE = Path(__file__).parents[2]
@@ -27,7 +27,7 @@ ATTEND = """
 
 @pytest.fixture(autouse=True)
 def hopper():
-    if environment.current().compute_capability != (9, 0):
+    if detection.current().compute_capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
 
 
@@ -48,13 +48,13 @@ def test_the_probe_adds_at_most_three_seconds(backend):
     program = f"""
         import time, jax
         from levattn import AttentionBackend
-        from levattn.machines import environment
+        from levattn.machines import detection
         from levattn.selection import probe
 
-        environment.current()
+        machine = detection.current()
         jax.numpy.ones(1).block_until_ready()  # a run has started the GPU by now
         start = time.perf_counter()
-        assert (failure := probe.failure(AttentionBackend({backend!r}))) is None, failure
+        assert (failure := probe.failure(AttentionBackend({backend!r}), machine)) is None, failure
         print(time.perf_counter() - start)
         """
     seconds = float(installs.python(program).stdout)

@@ -1,18 +1,16 @@
 """Broken installs that a CPU can show for real, and the probe that finds the rest."""
 
 import dataclasses
-import os
-import types
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import levattn
-from levattn import AttentionBackend, machines
+from levattn import AttentionBackend, decision_log, machines
 from levattn.backends import BACKENDS, reference
-from levattn.machines import environment
-from levattn.selection import log as decision_log
+from levattn.backends.runner import Runner
+from levattn.machines import detection
 from levattn.selection import probe
 from support import installs
 
@@ -20,18 +18,28 @@ Q = jax.ShapeDtypeStruct((1, 16, 1, 64), jnp.bfloat16)
 
 ATTEND_AND_REPORT = """
     import jax, levattn
-    from levattn.machines import environment
+    from levattn.machines import detection
 
     q = jax.ShapeDtypeStruct((1, 16, 1, 64), "float32")
     out = jax.eval_shape(lambda q: levattn.attention(q, q, q, backend="cudnn,auto"), q)
-    print(out.shape, environment.current().build)
+    print(out.shape, detection.current().build)
+    """
+
+ONE_H100 = """
+    NVMLError = OSError
+    nvmlInit = nvmlShutdown = lambda: None
+    nvmlDeviceGetCount = lambda: 1
+    nvmlDeviceGetHandleByIndex = lambda index: index
+    nvmlDeviceGetName = lambda handle: "NVIDIA H100"
+    nvmlSystemGetDriverVersion = lambda: "580.65.06"
     """
 
 
 def test_import_works_even_without_jax(tmp_path):
     installs.write(tmp_path, {"jax.py": "raise RuntimeError('jaxlib is too old')"})
     result = installs.python(
-        "import levattn; print(dir(levattn))", installs.first_on_path(tmp_path)
+        "import levattn.request, levattn.objection; print(dir(levattn))",
+        installs.first_on_path(tmp_path),
     )
     assert "attention" in result.stdout
 
@@ -57,7 +65,7 @@ def test_attention_survives_a_broken_module(tmp_path, damage, words):
 
 
 def test_the_build_is_recorded():
-    here = environment.current()
+    here = detection.current()
     if installs.compiled_module() is None:
         pytest.skip("needs a built module")
     assert (0, 1) <= here.build.ffi_version <= here.ffi_version
@@ -74,34 +82,32 @@ def test_the_build_is_recorded():
     ids=["no-plugin", "platforms", "hidden"],
 )
 def test_a_gpu_that_jax_does_not_use_is_reported(tmp_path, plugin, variables, words):
-    if environment.cuda_plugin():
+    if detection.cuda_plugin():
         pytest.skip("here test_gpu_install_states.py hides the real plugin")
-    installs.write(tmp_path, {"nvidia-smi": "#!/bin/sh\necho 'NVIDIA H100, 580.65.06'"})
-    (tmp_path / "nvidia-smi").chmod(0o755)
+    installs.write(tmp_path, {"pynvml.py": ONE_H100})
     if plugin:
         installs.write(tmp_path, {"jax_cuda13_plugin/__init__.py": ""})
-    env = installs.first_on_path(tmp_path) | {
-        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
-        "JAX_PLATFORMS": None,
-    }
+    env = installs.first_on_path(tmp_path) | {"JAX_PLATFORMS": None}
     log = installs.python(ATTEND_AND_REPORT, env | variables).stderr
     assert "JAX runs on the CPU, not on this machine's NVIDIA H100" in log and words in log
 
 
 @pytest.fixture
 def fake_flash(monkeypatch):
-    """Puts a function in the kernel's place, on an H100 that has no cuDNN."""
+    """Puts other passes in the kernel's place, on an H100 that has no cuDNN."""
     machine = dataclasses.replace(machines.MACHINES["h100"], cudnn_version=None)
-    monkeypatch.setattr(environment, "current", lambda: machine)
+    monkeypatch.setattr(detection, "current", lambda: machine)
     monkeypatch.delenv(probe.OFF_SWITCH, raising=False)
 
-    def install(attend):
-        backend = types.SimpleNamespace(objections=lambda *_: [], attend=attend)
-        monkeypatch.setitem(BACKENDS, AttentionBackend.FLASH, backend)
+    def install(passes):
+        members = {name: getattr(reference, name) for name in reference.__all__}
+        monkeypatch.setitem(BACKENDS, AttentionBackend.FLASH, type("Fake", (), members | passes))
+        Runner.attend.clear_cache()
 
     probe._run_once.cache_clear()
     decision_log.reset()
     yield install
+    Runner.attend.clear_cache()
     probe._run_once.cache_clear()
 
 
@@ -115,47 +121,41 @@ def decide(backend="auto"):
 def test_a_sound_backend_is_probed_once(fake_flash):
     lengths = []
 
-    def attend(problem, operands):
+    def backward(problem, *rest):
         lengths.append(problem.q_len)
-        return reference.attend(problem, operands)
+        return reference.backward(problem, *rest)
 
-    fake_flash(attend)
+    fake_flash({"backward": backward})
     assert decide().backend == decide("flash").backend == "flash"
-    assert lengths == [128, 16, 16]
+    assert lengths.count(128) == 1 and lengths[0] == 128 and 16 in lengths
 
 
-def unregistered(problem, operands):
-    @jax.custom_vjp
-    def call(q):
-        return jax.ffi.ffi_call("levattn_missing", jax.ShapeDtypeStruct(q.shape, q.dtype))(q)
-
-    call.defvjp(lambda q: (call(q), None), lambda _, d_out: (d_out,))
-    return call(operands.q)
+def unregistered(problem, machine, operands):
+    call = jax.ffi.ffi_call(
+        "levattn_missing", jax.ShapeDtypeStruct(operands.q.shape, problem.dtype)
+    )
+    return reference.forward(problem, machine, operands._replace(q=call(operands.q)))
 
 
-def wrong_gradient(problem, operands):
-    return reference.attend(problem, operands._replace(k=jax.lax.stop_gradient(operands.k)))
+def wrong_gradient(*arguments):
+    found = reference.backward(*arguments)
+    return found | {"k": 0 * found["k"]}
 
 
-def no_backward(problem, operands):
-    def fail(*_):
-        raise RuntimeError("libnvrtc.so.13:\n  cannot open shared object file")
-
-    call = jax.custom_vjp(lambda q: q)
-    call.defvjp(lambda q: (q, None), fail)
-    return call(operands.q)
+def no_backward(*_):
+    raise RuntimeError("libnvrtc.so.13:\n  cannot open shared object file")
 
 
 @pytest.mark.parametrize(
-    ("attend", "words"),
+    ("passes", "words"),
     [
-        (unregistered, "its custom call is not registered for cuda .*levattn_missing"),
-        (wrong_gradient, "the gradient of k is off by"),
-        (no_backward, "RuntimeError: libnvrtc.so.13: cannot open shared object file"),
+        ({"forward": unregistered}, "its custom call is not registered for cuda .*levattn_missing"),
+        ({"backward": wrong_gradient}, "the gradient of k is off by"),
+        ({"backward": no_backward}, "RuntimeError: libnvrtc.so.13: cannot open shared object file"),
     ],
 )
-def test_a_failed_probe_becomes_an_objection_that_quotes_it(fake_flash, attend, words):
-    fake_flash(attend)
+def test_a_failed_probe_becomes_an_objection_that_quotes_it(fake_flash, passes, words):
+    fake_flash(passes)
     with pytest.raises(levattn.BackendUnavailableError, match=f"flash: .*{words}.*Fix: ") as error:
         decide("flash")
     decision = decide()
@@ -164,6 +164,6 @@ def test_a_failed_probe_becomes_an_objection_that_quotes_it(fake_flash, attend, 
 
 
 def test_the_probe_can_be_switched_off(fake_flash, monkeypatch):
-    fake_flash(wrong_gradient)
+    fake_flash({"backward": wrong_gradient})
     monkeypatch.setenv(probe.OFF_SWITCH, "1")
     assert decide().backend == "flash"

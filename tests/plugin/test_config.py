@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import levattn
-from levattn import request
+from levattn import request, settings
 from levattn.backends import checkpoint_names
 
 pytest.importorskip("levanter")
@@ -82,7 +82,7 @@ def parse(tmp_path):
 def test_what_people_type(parse, text, arguments, expected):
     config = parse(text, *arguments)
     assert config.attention_backend == expected
-    assert request.settings() == request.Settings(request.parse(expected))
+    assert settings.current() == settings.Settings(request.parse(expected))
     assert config.model.attn_backend in (None, "default")
 
 
@@ -118,7 +118,7 @@ def test_what_people_type(parse, text, arguments, expected):
 def test_what_cannot_be_obeyed_is_named(parse, text, message):
     with pytest.raises(ConfigError, match=message):
         parse(text)
-    assert request.settings().request is None
+    assert settings.current().request is None
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_what_cannot_be_obeyed_is_named(parse, text, message):
 )
 def test_determinism(parse, given):
     assert parse(*given, "--attention_backend", "auto").attention_deterministic is True
-    assert request.settings().deterministic
+    assert settings.current().deterministic
 
 
 def test_levanters_own_choice_stays_with_its_own_name(parse):
@@ -145,13 +145,13 @@ def test_without_the_key_the_config_is_stock(parse):
     config = parse("seed: 3\nmodel: {attn_backend: nvte}")
     assert type(config) is Small
     assert config == draccus.decode(Small, {"seed": 3, "model": {"attn_backend": "nvte"}})
-    assert request.settings() == request.Settings()
+    assert settings.current() == settings.Settings()
 
 
 def test_a_config_without_the_key_leaves_enable_alone(parse):
     levattn.enable("cudnn")
     parse()
-    assert str(request.settings().request) == "cudnn"
+    assert str(settings.current().request) == "cudnn"
 
 
 def test_a_dumped_config_reads_back(parse):
@@ -168,9 +168,9 @@ def test_the_key_survives_what_levanter_does_to_configs(parse):
     assert copy.deepcopy(config) == config
 
     sent = pickle.dumps(config)
-    request.set_settings(request.Settings())  # as in a worker that has parsed nothing
+    settings.replace(settings.Settings())  # as in a worker that has parsed nothing
     assert pickle.loads(sent) == config
-    assert str(request.settings().request) == "flash"
+    assert str(settings.current().request) == "flash"
 
 
 def test_help_lists_the_keys(parse, capsys):

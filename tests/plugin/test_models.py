@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 
 import equinox as eqx
@@ -12,9 +13,8 @@ import pytest
 from jax.sharding import AxisType
 
 import levattn
-from levattn import request
+from levattn import decision_log, settings
 from levattn.backends import checkpoint_names
-from levattn.selection import log as decision_log
 
 hax = pytest.importorskip("haliax")
 
@@ -24,6 +24,7 @@ from levanter.layers.rotary import DefaultRotaryEmbeddingsConfig
 from levanter.models.lm_model import LmConfig
 from levanter.models.whisper import WhisperConfig, WhisperModel
 
+from support.hardware import skip_unless_hardware_runs
 from support.meshes import collectives, make_mesh
 
 Batch, Pos, Vocab = hax.Axis("batch", 2), hax.Axis("position", 24), hax.Axis("vocab", 32)
@@ -166,7 +167,7 @@ def loss_and_gradients(family, dtype):
 
 @functools.cache
 def stock(family, dtype):
-    with request.using(request.Settings()):
+    with settings.using(settings.Settings()):
         return loss_and_gradients(family, dtype)
 
 
@@ -175,12 +176,9 @@ def error(got, expected):
 
 
 def through(backend, family, dtype):
+    skip_unless_hardware_runs(backend)
     levattn.enable(backend)
-    try:
-        got = loss_and_gradients(family, dtype)
-    except levattn.BackendUnavailableError as declined:
-        assert backend != "reference"
-        pytest.skip(str(declined).splitlines()[1].strip())
+    got = loss_and_gradients(family, dtype)
     assert {str(decision.backend) for decision in decision_log.decisions()} == {backend}
     return got
 
@@ -188,6 +186,10 @@ def through(backend, family, dtype):
 @pytest.mark.parametrize("backend", ["flash", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32_gives_stocks_results(family, backend):
+    if backend == "flash" and jax.default_backend() == "gpu":
+        with pytest.raises(levattn.BackendUnavailableError, match="got precision highest"):
+            through(backend, family, "float32")
+        return
     got = through(backend, family, "float32")
     for name, expected in stock(family, "float32").items():
         assert error(got[name], expected) < 2e-5, name
@@ -196,6 +198,12 @@ def test_float32_gives_stocks_results(family, backend):
 @pytest.mark.parametrize("backend", ["flash", "cudnn"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fused_backend_errs_no_more_than_twice_stocks_bfloat16(family, backend):
+    if backend == "cudnn" and family in ("gemma2", "sinks"):
+        with pytest.raises(
+            levattn.BackendUnavailableError, match=r"has no (soft cap|attention sinks)"
+        ):
+            through(backend, family, "bfloat16")
+        return
     got = through(backend, family, "bfloat16")
     exact, plain = stock(family, "float32"), stock(family, "bfloat16")
     for name in exact:
@@ -215,10 +223,32 @@ def test_the_shipped_policy_saves_the_second_forward():
 
     def forward_calls(**fields):
         step, model = llama_step(**fields)
-        return len(re.findall(r"call @_forward", step.lower(model).as_text()))
+        return len(re.findall(r"call @forward", step.lower(model).as_text()))
 
     saving = hax.ScanCheckpointPolicy(save_block_internals=names)
     assert (forward_calls(), forward_calls(gradient_checkpointing=saving)) == (2, 1)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_xla_puts_no_transpose_around_the_kernels_in_a_llamas_step():
+    """Levanter's arrays are head-major and ours position-major, but only until XLA cancels that."""
+    config = small(
+        "llama", num_layers=2, max_seq_len=512, hidden_dim=1024, num_heads=8, head_dim=128
+    )
+    model = eqx.filter_eval_shape(config.build, Vocab, key=jax.random.key(0))
+    model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), model)
+    tokens = hax.zeros((Batch, config.max_Pos), jnp.int32)
+    levattn.enable("flash")
+    step = jax.grad(lambda model: model.activations(tokens, AttentionMask.causal()).array.sum())
+    program = jax.jit(step).lower(model).compile().as_text()
+    assert "_backward" in program
+    moved = re.findall(r"= \w+\[([\d,]+)\]\S* (?:transpose|copy)\(", program)
+    like_q = Batch.size * 512 * 8 * 128
+    assert [
+        shape
+        for shape in moved
+        if "512" in shape and math.prod(map(int, shape.split(","))) in (like_q, like_q // 4)
+    ] == []
 
 
 def test_a_llamas_step_gathers_nothing_on_a_data_and_model_mesh(devices):

@@ -1,6 +1,9 @@
 """Levanter's two attention functions, routed, against what they compute when left alone."""
 
+import importlib.machinery
+import importlib.util
 import logging
+import sys
 
 import equinox as eqx
 import jax
@@ -9,9 +12,8 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import machines, request
+from levattn import decision_log, machines, settings
 from levattn.selection import dispatch
-from levattn.selection import log as decision_log
 
 hax = pytest.importorskip("haliax")
 
@@ -122,6 +124,19 @@ def test_a_routed_call_equals_levanters_vanilla_path(name):
     assert backends() == ["reference"]
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_the_result_has_its_axes_in_stocks_order(name):
+    inputs, options = CALLS[name]()
+
+    def axes():
+        attend = lambda: layers.dot_product_attention(*AXES, *inputs, **options, use_flash=False)
+        return jax.eval_shape(attend).axes
+
+    expected = axes()
+    levattn.enable("reference")
+    assert axes() == expected == inputs[0].axes
+
+
 def test_a_traced_scale_is_applied():
     levattn.enable("reference")
     attend = lambda scale: layers.dot_product_attention(*AXES, *qkv(), scaling_factor=scale)
@@ -160,7 +175,7 @@ def test_the_dtype_that_the_backend_gets(given, attention_dtype, served):
 
 def test_without_a_request_the_program_is_stock():
     levattn.enable("reference")
-    request.set_settings(request.Settings())
+    settings.replace(settings.Settings())
     routed = layers.dot_product_attention
 
     def program(attend):
@@ -326,9 +341,59 @@ def test_the_grug_entry_obeys_the_key(name):
     assert backends() == ["reference"]
 
 
-def test_precomputed_grug_bounds_are_declined():
-    q = jnp.ones((2, 16, 2, 8))
-    mask = grug.AttentionMask.causal().with_fa4_bounds(GRUG_IDS, GRUG_IDS >= 0)
-    levattn.enable("reference")
-    with pytest.raises(levattn.BackendUnavailableError, match="fa4_bounds"):
-        grug.attention(q, q, q, mask)
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_scan_that_picks_each_layers_window_at_run_time(backend):
+    """The form of Marin's flagship. Levanter has no other path for bounds, so the same model with
+    static windows, unrolled, is the yardstick. Its mask's ids and window must be ignored."""
+    length, windows = 300, (40, None, 40)
+    ids = np.int32([[0] * 170 + [1] * 130, [0] * 20 + [1] * 240 + [-1] * 40])
+    starts = np.maximum.accumulate((np.diff(ids, prepend=-9) != 0) * np.arange(length), axis=1)
+    lower = np.stack([np.maximum(starts, np.arange(length) + 1 - (w or length)) for w in windows])
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(2, length, 4, 64)), random.normal(size=(3, 3, 64, 64)) / 8
+    valid = (ids >= 0)[:, :, None, None]
+
+    def block(x, weights, mask):
+        q, k, v = (x @ w for w in weights)
+        return x + grug.attention(q, k[:, :, :2], v[:, :, :2], mask) * valid
+
+    def scanned(weights):
+        def layer(x, own):
+            misleading = grug.AttentionMask.causal(sliding_window=2).with_segment_ids(ids * 0)
+            return block(x, own[0], misleading.with_fa4_bounds(own[1], ids >= 0)), None
+
+        return jax.lax.scan(jax.checkpoint(layer), jnp.asarray(x, weights.dtype), (weights, lower))[
+            0
+        ]
+
+    def unrolled(weights):
+        y = jnp.asarray(x, weights.dtype)
+        for own, window in zip(weights, windows, strict=True):
+            y = block(
+                y, own, grug.AttentionMask.causal(sliding_window=window).with_segment_ids(ids)
+            )
+        return y
+
+    def gradient(model):
+        return jax.jit(jax.grad(lambda w: jnp.square(model(w)).sum()))(weights.astype("f4"))
+
+    expected = gradient(unrolled)
+    levattn.enable(backend)
+    tolerance = 2e-3 if jax.default_backend() == "gpu" else 1e-5  # TF32
+    assert np.linalg.norm(gradient(scanned) - expected) < tolerance * np.linalg.norm(expected)
+    assert backends() == ["flash" if backend == "auto" else backend]
+
+
+@pytest.mark.parametrize(("installed", "backend"), [(True, "levanter"), (False, "cudnn")])
+def test_levanters_cute_kernel_keeps_a_call_on_blackwell(monkeypatch, installed, backend):
+    for name in ("cutlass", "cuda", "flash_attn"):
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
+        monkeypatch.setitem(sys.modules, name, module if installed else None)
+    q = jax.ShapeDtypeStruct((2, 128, 4, 128), jnp.bfloat16)
+    attend = lambda q: grug.attention(
+        q, q, q, grug.AttentionMask.causal(), implementation="gpu_fa4_cute"
+    )
+    levattn.enable("auto")
+    with dispatch.rehearse(machines.MACHINES["b200"]) as decisions:
+        jax.eval_shape(attend, q)
+    assert decisions[0].backend == backend and "gpu_fa4_cute" in str(decisions[0])

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from levattn.backends import cudnn, reference
+from levattn import AttentionBackend
 from levattn.backends.reference.tiling import Tiling
+from levattn.backends.runner import Runner
+from levattn.machines import MACHINES
 from levattn.problem import arguments, oracle
 from levattn.problem.operands import Operands
 from support import cudnn_double
@@ -33,6 +35,14 @@ def id_rows(length):
     return st.tuples(row, row).map(np.stack)
 
 
+def range_sides():
+    """A side of key_ranges: one value, or for each row a line through random points."""
+    points = st.lists(st.integers(-50, 350) | BLOCK_EDGES, min_size=2, max_size=6)
+    row = points.map(lambda y: np.interp(np.arange(Q_LEN), np.linspace(0, Q_LEN, len(y)), y))
+    rows = st.tuples(row, row).map(lambda pair: np.stack(pair).astype(np.int64))
+    return st.none() | DISTANCES | DISTANCES.map(lambda n: -n) | rows
+
+
 @st.composite
 def masks(draw):
     causal, q_ids = draw(st.booleans()), draw(id_rows(Q_LEN))
@@ -42,6 +52,7 @@ def masks(draw):
         "causal_offset": draw(st.none() | st.integers(-310, 310) | offsets) if causal else None,
         "window": draw(st.none() | DISTANCES),
         "bidirectional_window": draw(st.none() | st.just(0) | DISTANCES),
+        "key_ranges": draw(st.none() | st.tuples(range_sides(), range_sides())),
         "segment_ids": (q_ids, draw(st.just(q_ids[:, :KV_LEN]) | id_rows(KV_LEN))),
     }
 
@@ -58,10 +69,12 @@ def setting(dtype):
 
 @functools.cache
 def compiled(backend, problem):
+    runner = Runner(AttentionBackend(backend), MACHINES["cpu"])
+
     @quick_jit
     def both_passes(operands, d_out):
         def attend(q, k, v):
-            return backend.attend(problem, Operands(q, k, v, *operands[3:]))
+            return runner.attend(problem, Operands(q, k, v, *operands[3:])).out
 
         out, pull_back = jax.vjp(attend, *operands[:3])
         return dict(zip("qkv", pull_back(d_out), strict=True), out=out)
@@ -69,7 +82,9 @@ def compiled(backend, problem):
     return both_passes
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [(reference, "float32"), (cudnn, "float16")])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("reference", "float32"), ("flash", "float32"), ("cudnn", "float16")]
+)
 @seeded(max_examples=40)
 @given(mask=masks())
 def test_any_mask_matches_the_oracle(backend, dtype, mask):
@@ -81,12 +96,14 @@ def test_any_mask_matches_the_oracle(backend, dtype, mask):
 
 @functools.partial(jax.jit, static_argnums=0)
 def tile_facts(problem, operands):
-    tiles = Tiling(problem, operands)
+    tiles = Tiling(problem, MACHINES["cpu"], operands)
 
     def row(i):
-        return jax.lax.map(lambda j: (tiles.visible(i, j), tiles.occupied(i, j)), tiles.key_blocks)
+        return jax.lax.map(lambda j: tiles.visible(i, j), tiles.columns.indices()), tiles.occupied(
+            i
+        )
 
-    return jax.lax.map(row, tiles.query_blocks)
+    return jax.lax.map(row, tiles.rows.indices())
 
 
 @seeded(max_examples=150)
@@ -102,10 +119,14 @@ def test_tiles_hold_exactly_the_visible_pairs_and_none_is_skipped(mask):
 
 
 @seeded(max_examples=50)
-@given(sizes=st.lists(st.integers(1, 200), max_size=10), window=st.none() | DISTANCES)
-def test_every_empty_tile_of_a_causal_packed_row_is_skipped(sizes, window):
+@given(
+    sizes=st.lists(st.integers(1, 200), max_size=10),
+    window=st.none() | DISTANCES,
+    names=st.permutations(range(11)),
+)
+def test_every_empty_tile_of_a_causal_packed_row_is_skipped(sizes, window, names):
     call, _, problem = setting("float32")
-    ids = np.searchsorted(np.cumsum(sizes), np.arange(Q_LEN), "right").astype(np.int32)
+    ids = np.int32(names)[np.searchsorted(np.cumsum(sizes), np.arange(Q_LEN), "right")]
     _, operands = arguments.normalise(**call, window=window, segment_ids=(ids, ids[:KV_LEN]))
     visible, occupied = jax.device_get(tile_facts(problem, operands))
     np.testing.assert_array_equal(occupied, visible.any((2, 3, 4, 5, 6)))

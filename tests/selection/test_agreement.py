@@ -12,7 +12,9 @@ import pytest
 
 from levattn import request
 from levattn.machines import MACHINES
+from levattn.machines.environment import Environment
 from levattn.machines.native import LoadFailure
+from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
 from levattn.request import AttentionBackend
 from levattn.selection import agreement, select
@@ -51,9 +53,18 @@ def test_the_choice_suits_all_ranks_even_if_it_is_the_best_of_none():
 
 
 def test_an_objection_that_all_share_names_no_rank():
-    decision = agreed([H100, NO_MODULE], "flash", replace(LLAMA_LAYER, dtype="float32"))
+    decision = agreed([H100, NO_MODULE], "flash", replace(LLAMA_LAYER, dtype="float64"))
     assert decision.backend is None
-    assert "flash: needs bfloat16 or float16" in str(decision)
+    assert "flash: needs float32, bfloat16 or float16" in str(decision)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [*MACHINES.values(), NO_MODULE, BROKEN_CUDNN, replace(H100, idle_gpu=Objection("a", "b"))],
+)
+def test_a_report_arrives_as_it_was_sent(machine):
+    arrived = Environment.from_json(machine.to_json())
+    assert (arrived, hash(arrived)) == (machine, hash(machine))
 
 
 def test_two_real_processes():

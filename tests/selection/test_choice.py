@@ -1,21 +1,27 @@
 """Which backend a call gets, and why, on machines that are described and need not be here."""
 
 import dataclasses
+import re
 
 import pytest
 
 from levattn import AttentionBackend, request
-from levattn.backends.flash import call as flash_call
+from levattn.backends import BACKENDS
+from levattn.backends.flash import families
 from levattn.machines import MACHINES
 from levattn.machines.native import Build, LoadFailure
 from levattn.machines.nvidia import Driver
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
+from levattn.problem.record import FEATURES
 from levattn.selection import select
+from levattn.selection.choice import Stock
 from support.cases import CASES, MAY_DECLINE, problem_of
 
 H100 = MACHINES["h100"]
 NO_MODULE = LoadFailure(absent=True, error="ModuleNotFoundError: No module named 'levattn._native'")
+EXACT = {"dtype": "float32", "precision": "highest"}
+"""A call that no fused GPU kernel takes."""
 
 
 def machine(name="h100", **changes):
@@ -26,13 +32,16 @@ def built(**changes):
     return dataclasses.replace(H100.build, **changes)
 
 
-def decide(environment=H100, backend="auto", from_levanter=False, objections=(), **changes):
+def decide(
+    environment=H100, backend="auto", from_levanter=False, objections=(), stock=None, **changes
+):
     return select(
         dataclasses.replace(LLAMA_LAYER, **changes),
         environment,
         request.parse(backend),
         from_levanter=from_levanter,
         objections=objections,
+        stock=stock,
     )
 
 
@@ -51,13 +60,63 @@ def test_hopper_takes_flash_with_nothing_to_explain():
     )
 
 
-def test_float32_falls_to_the_reference_with_the_value_and_the_fix():
-    assert str(decide(dtype="float32")).splitlines() == [
+def test_exact_float32_falls_to_the_reference_with_the_value_and_the_fix():
+    assert str(decide(**EXACT)).splitlines() == [
         "levattn: using reference for float32 q[8,4096,32,128] kv_heads=8 causal packed "
         "on NVIDIA H100 (sm_90)",
-        "  flash: needs bfloat16 or float16, got float32. Fix: set trainer.mp to p=f32,c=bfloat16",
-        "  cudnn: needs bfloat16 or float16, got float32. Fix: set trainer.mp to p=f32,c=bfloat16",
+        "  flash: has float32 products only as precise as TF32, got precision highest. "
+        "Fix: leave precision and jax_default_matmul_precision unset",
+        "  cudnn: needs bfloat16 or float16, got float32. "
+        "Fix: cast q to bfloat16, as `trainer.mp: p=f32,c=bfloat16` does",
     ]
+
+
+@pytest.mark.parametrize(
+    ("precision", "backend"),
+    [
+        *((name, "flash") for name in (None, "default", "high", "tensorfloat32", "TF32_TF32_F32")),
+        *((name, "reference") for name in ("float32", ("default", "highest"), "BF16_BF16_F32_X3")),
+    ],
+)
+def test_float32_takes_flash_up_to_tf32_and_says_what_it_computes(precision, backend):
+    decision = decide(dtype="float32", precision=precision)
+    assert decision.backend == backend
+    assert ("scaled float16 products" in str(decision)) == (backend == "flash")
+
+
+def test_a_feature_that_a_backend_does_not_declare_is_an_objection(monkeypatch):
+    assert set(FEATURES) == BACKENDS["reference"].HONOURS
+    monkeypatch.setattr(BACKENDS["flash"], "HONOURS", BACKENDS["flash"].HONOURS - {"window"})
+    assert decide().backend == "flash"
+    assert reasons(decide(window=9), "flash") == "does not honour window, got 9"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_fix_can_be_acted_on(name):
+    """Only a call that has stopped is sent to another backend, and each of its lines has a fix."""
+    problem = problem_of(CASES[name].draw()[0])
+    for here in MACHINES.values():
+        assert not re.search(r"Fix: .*(auto|reference)", str(select(problem, here, request.AUTO)))
+        stopped = select(problem, here, request.parse("flash,cudnn"))
+        assert stopped.backend or all("Fix: " in line for line in str(stopped).splitlines()[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "installed", "changes", "backend"),
+    [
+        ("b200", True, {}, "levanter"),
+        ("rtx5090", True, {}, "levanter"),
+        ("b200", False, {}, "flash"),
+        ("b200", True, {"deterministic": True}, "flash"),
+        ("h100", True, {}, "flash"),
+    ],
+)
+def test_blackwell_hands_a_call_back_to_levanters_own_kernel(name, installed, changes, backend):
+    stock = Stock("gpu_fa4_cute_sm100", has_blackwell_kernel=installed)
+    decision = decide(machine(name), from_levanter=True, stock=stock, **changes)
+    assert decision.backend == backend
+    said = "levanter runs its own" if backend == "levanter" else "flash replaces Levanter's"
+    assert f"{said} gpu_fa4_cute_sm100" in str(decision)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +140,7 @@ def test_the_gpu_the_build_and_the_switch_pick_the_kernel(name, architectures, s
     build = built(architectures=tuple(architectures.split(",")))
     here = machine(name, build=build, gpu_kernel=switch)
     assert decide(here).backend == "flash"
-    assert flash_call.kernel(here) == kernel
+    assert families.of(here).name == kernel
 
 
 @pytest.mark.parametrize(
@@ -171,13 +230,13 @@ def test_other_gpus_get_the_reference():
 
 
 def test_every_objection_is_given_not_only_the_first():
-    decision = decide(machine("v100"), dtype="float32", head_size=512, soft_cap=50.0)
+    decision = decide(machine("v100"), **EXACT, head_size=512, soft_cap=50.0)
     assert_mentions(reasons(decision, "cudnn"), "sm_70", "float32", "512", "soft cap, got 50.0")
-    assert_mentions(reasons(decision, "flash"), "sm_70", "float32", "512")
+    assert_mentions(reasons(decision, "flash"), "sm_70", "highest", "512")
 
 
 def test_a_named_backend_gives_the_same_reasons_and_never_falls_back():
-    named, auto = decide(backend="flash", dtype="float32"), decide(dtype="float32")
+    named, auto = decide(backend="flash", **EXACT), decide(**EXACT)
     assert named.backend is None
     assert reasons(named, "flash") == reasons(auto, "flash") != ""
 
@@ -185,8 +244,8 @@ def test_a_named_backend_gives_the_same_reasons_and_never_falls_back():
 def test_a_list_is_tried_in_its_order_and_no_further():
     assert decide(backend=["cudnn", "flash"]).backend == "cudnn"
     assert decide(backend=["cudnn", "flash"], soft_cap=50.0).backend == "flash"
-    assert decide(backend=["flash", "cudnn"], dtype="float32").backend is None
-    assert decide(backend=["cudnn", "auto"], dtype="float32").backend == "reference"
+    assert decide(backend=["flash", "cudnn"], **EXACT).backend is None
+    assert decide(backend=["cudnn", "auto"], **EXACT).backend == "reference"
 
 
 def test_plain_arrays_cannot_go_to_levanter():
@@ -284,6 +343,8 @@ def test_ptx_needs_a_driver_as_new_as_the_toolkit():
         (H100, {"has_sinks": True}, "sinks"),
         (H100, {"dropout_rate": 0.1}, "rate of 0.1"),
         (H100, {"has_bias": True}, "bias"),
+        (H100, {"has_alibi": True}, "ALiBi"),
+        (machine("a100"), {"return_lse": True}, "at most 126 for the gradient of the log-sum-exp"),
         (H100, {"deterministic": True}, "--xla_gpu_exclude_nondeterministic_ops"),
         (machine("a100", xla_deterministic=True), {"deterministic": True}, "cannot promise"),
         (H100, {"q_len": 32768, "kv_len": 32768}, "dense mask of 16.00 GiB"),

@@ -8,14 +8,17 @@ from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import levattn
-from levattn import sharding
+from levattn import decision_log, sharding
 from levattn.backends import checkpoint_names
+from levattn.backends.runner import Runner
+from levattn.machines import detection
 from levattn.problem import arguments, oracle
 from levattn.request import AttentionBackend
 from levattn.selection import dispatch
-from levattn.selection import log as decision_log
-from levattn.sharding import cutting as sharding_plan
-from levattn.sharding import local as sharding_local
+from levattn.sharding import cutting
+from levattn.sharding.local import run_of, starting_at
+from support.cases import anywhere, by_name, prefix_lm
+from support.hardware import skip_unless_hardware_runs
 from support.meshes import collectives, make_mesh
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -49,7 +52,7 @@ def normal(*shape):
 def with_gradients(attend):
     def step(inputs, d_out):
         out, pull_back = jax.vjp(attend, inputs)
-        return {"out": out, **pull_back(d_out)[0]}
+        return by_name(out) | pull_back(d_out)[0]
 
     return jax.jit(step)
 
@@ -65,6 +68,8 @@ def run_on(mesh, spec, kv_spec, inputs, d_out, *, tell=True, **options):
     placed = {
         n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in inputs.items()
     }
+    if options.get("return_lse"):
+        d_out = d_out, normal(*d_out.shape[:3])
     cotangent = jax.device_put(d_out, NamedSharding(mesh, spec))
     told = spec if tell and mesh.auto_axes else None
     step = with_gradients(lambda x: levattn.attention(**x, **options, spec=told))
@@ -72,7 +77,7 @@ def run_on(mesh, spec, kv_spec, inputs, d_out, *, tell=True, **options):
         compiled = step.lower(placed, cotangent).compile()
         results = compiled(placed, cotangent)
     assert_exact(results, d_out, **inputs, **options)
-    assert results["out"].sharding.is_equivalent_to(cotangent.sharding, 4)
+    assert results["out"].sharding.is_equivalent_to(NamedSharding(mesh, spec), 4)
     (decision,) = decision_log.decisions()
     return decision.problem, collectives(compiled)
 
@@ -161,6 +166,9 @@ CONTEXT_CASES = {
     "offset, odd keys": ({"kv_len": 37}, {"causal": True, "causal_offset": np.array([5, -3])}, 4),
     "odd share": ({"q_len": 28}, {"causal": True}, 7),
     "mask and bias": ({}, {"causal": True, "mask": normal(2, 1, 32, 32) > -1}, 4),
+    "prefix, lse": ({}, {"key_ranges": prefix_lm(32, 20, 3), "return_lse": True}, 4),
+    "any ranges": ({}, {"key_ranges": anywhere(2, 32, keys=32)}, 4),
+    "alibi": ({}, {"causal": True, "causal_offset": np.array([5, -3])}, 4),
 }
 
 
@@ -171,6 +179,8 @@ def test_context_parallel_over_four(devices, name):
     inputs, d_out = arrays(batch=2, **sizes)
     if "mask" in options:
         inputs["bias"] = normal(1, 4, 32, 32)
+    if name == "alibi":
+        inputs["alibi_slopes"] = normal(4) / 4
     if "dropout_rate" in options:
         options = options | {"dropout_key": jax.random.key(0)}
     spec = P(None, "context")
@@ -192,22 +202,22 @@ def cut_by_context(shards, inputs, **options):
     """Each shard's calls, with the first position of each, as `shard_map`'s body makes them."""
     problem, operands = arguments.normalise(**inputs, **options)
     mesh = AbstractMesh((shards,), ("context",))
-    plan = sharding_plan.cut(problem, mesh, positions=["context"])
-    length = plan.local.q_len
+    cut = cutting.over(problem, mesh, positions=["context"])
+    length = cut.local.q_len
     starts = [
-        [sharding_local.run_of(plan, shard, piece) * length for piece in range(plan.pieces)]
+        [run_of(cut, shard, piece) * length for piece in range(cut.pieces)]
         for shard in range(shards)
     ]
-    return plan, operands, starts
+    return cut, operands, starts
 
 
 @pytest.mark.parametrize("shards", [2, 3, 4, 8])
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": 96}], ids=str)
 def test_work_is_balanced_within_a_tenth(shards, options):
     inputs, _ = arrays(batch=1, q_len=768, heads=1, kv_heads=1)
-    plan, _, starts = cut_by_context(shards, inputs, **options)
+    cut, _, starts = cut_by_context(shards, inputs, **options)
     by_query = oracle.visible(np.arange(768), 768, **options)[0, 0].sum(-1)
-    work = [sum(by_query[s : s + plan.local.q_len].sum() for s in own) for own in starts]
+    work = [sum(by_query[s : s + cut.local.q_len].sum() for s in own) for own in starts]
     assert sum(work) == by_query.sum()
     assert max(work) <= 1.1 * np.mean(work)
 
@@ -216,25 +226,26 @@ def test_work_is_balanced_within_a_tenth(shards, options):
 @pytest.mark.parametrize("window", [None, 100])
 def test_every_shards_call_on_one_device(backend, window):
     """What four context shards would ask of a backend, under a `shard_map` of one device."""
+    skip_unless_hardware_runs(backend)
     inputs, d_out = arrays(batch=2, q_len=512, size=64, dtype=jnp.bfloat16)
     options = {"causal": True, "window": window, "segment_ids": documents(2, 512, 0.005)}
     if backend != "cudnn":
         options |= {"dropout_rate": 0.2, "dropout_key": jax.random.key(0)}
-    plan, operands, starts = cut_by_context(4, inputs, **options)
-    try:
-        chosen = dispatch.decide(plan.local, backend)
-    except levattn.BackendUnavailableError as error:
-        pytest.skip(str(error).splitlines()[1].strip())
+    cut, operands, starts = cut_by_context(4, inputs, **options)
+    chosen = dispatch.decide(cut.local, detection.current(), backend)
     mesh = make_mesh(jax.devices(), data=1, model=1)
-    alone = sharding_plan.cut(plan.local, mesh, batch=["data"], heads=["model"])
+    alone = cutting.over(cut.local, mesh, batch=["data"], heads=["model"])
 
     def attend(x):
         def serve(start):
             def rows(whole):
-                return jax.lax.dynamic_slice_in_dim(whole, start, plan.local.q_len, axis=1)
+                return jax.lax.dynamic_slice_in_dim(whole, start, cut.local.q_len, axis=1)
 
-            call = operands._replace(q=rows(x["q"]), q_ids=rows(operands.q_ids), k=x["k"], v=x["v"])
-            return sharding.run(chosen, alone, sharding_local.starting_at(start, call))
+            whole = operands._replace(**x)
+            call = whole._replace(
+                **{n: rows(getattr(whole, n)) for n in ("q", "q_ids", "span_begins", "span_ends")}
+            )
+            return sharding.run(chosen, alone, starting_at(start, call)).out
 
         return jnp.concatenate([serve(start) for start in np.sort(starts, axis=None)], axis=1)
 
@@ -251,8 +262,12 @@ def test_fused_backends_trace_with_local_shapes(backend, kind):
 
     def attend(x):
         problem, operands = arguments.normalise(**x, causal=True, segment_ids=documents(4, 512))
-        plan = sharding.plan(problem, operands, P("data", "context", "model"))
-        return sharding.run(backend, plan, operands).astype(jnp.float32).sum()
+        cut = sharding.cut_for(problem, operands, P("data", "context", "model"))
+        return (
+            sharding.run(Runner(backend, detection.current()), cut, operands)
+            .out.astype(jnp.float32)
+            .sum()
+        )
 
     with jax.sharding.use_abstract_mesh(mesh):
         program = str(jax.make_jaxpr(jax.grad(attend))(inputs))
@@ -279,6 +294,35 @@ def test_inside_the_callers_shard_map(devices, manual, check_vma):
         results = with_gradients(attend)(inputs, d_out)
     assert_exact(results, d_out, **inputs, causal=True)
     assert [(d.problem.batch, d.problem.heads) for d in decision_log.decisions()] == [(2, 2)]
+
+
+@pytest.mark.usefixtures("each_backend")
+@pytest.mark.parametrize("others", [P(), P(None, None, "model")], ids=["whole", "split-heads"])
+def test_vmap_over_a_dimension_that_an_explicit_axis_splits(devices, others):
+    inputs, d_out = arrays()
+    mesh = make_mesh(devices, EXPLICIT, data=2, model=2)
+    placed = jax.tree.map(
+        lambda x: jax.device_put(x[:, None], NamedSharding(mesh, P("data", *others))),
+        (inputs, d_out),
+    )
+    with jax.set_mesh(mesh):
+        step = with_gradients(jax.vmap(lambda x: levattn.attention(**x, causal=True)))
+        compiled = step.lower(*placed).compile()
+        results = jax.device_get(compiled(*placed))
+    assert_exact(jax.tree.map(lambda x: x[:, 0], results), d_out, **inputs, causal=True)
+    assert set(collectives(compiled)) <= (set() if "model" in others else {"all-reduce"})
+
+
+@pytest.mark.usefixtures("each_backend")
+def test_traced_ranges_that_are_split_unlike_each_other(devices):
+    inputs, d_out = arrays()
+    mesh, spec = make_mesh(devices, EXPLICIT, data=2, context=2), P("data", "context")
+    ranges = anywhere(4, 32, keys=32)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(ranges, (P("data"), spec))
+        attend = lambda x: levattn.attention(**x, key_ranges=placed)  # noqa: E731
+        results = with_gradients(attend)(*jax.device_put((inputs, d_out), spec))
+    assert_exact(results, d_out, **inputs, key_ranges=ranges)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -30,6 +30,24 @@ def coins(*shape):
     return np.random.default_rng(2).random(shape) < 0.6
 
 
+def patches(*shape, size=70, seed=4):
+    """A dense mask whose squares are empty, full or speckled. Some queries see nothing."""
+    random = np.random.default_rng(seed)
+    kinds = random.integers(0, 3, (*shape[:-2], *(-(-n // size) for n in shape[-2:])))
+    kinds = kinds.repeat(size, -2).repeat(size, -1)[..., : shape[-2], : shape[-1]]
+    return (kinds == 1) | ((kinds == 2) & (random.random(shape) < 0.5))
+
+
+def anywhere(*shape, keys, seed=5):
+    """Key ranges in no order, some empty, some reversed, and some past either end."""
+    start, end = np.random.default_rng(seed).integers(-20, keys + 20, (2, *shape), np.int32)
+    return start, end + keys // 4
+
+
+def prefix_lm(length, *prefixes):
+    return None, np.maximum(np.arange(1, length + 1), np.array(prefixes)[:, None]).astype("i4")
+
+
 @dataclass(frozen=True)
 class Case:
     batch: int = 2
@@ -61,7 +79,10 @@ class Case:
         }
         if call.get("dropout_rate"):
             call["dropout_key"] = jax.random.key(seed)
-        return call, array(self.length, self.heads, value_size)
+        d_out = array(self.length, self.heads, value_size)
+        if call.get("return_lse"):
+            return call, (d_out, 3 * normal(*d_out.shape[:3], seed=seed))
+        return call, d_out
 
 
 def case(**keywords):
@@ -72,19 +93,21 @@ def case(**keywords):
 
 def quick_jit(function):
     """On a CPU these tests spend their time compiling, and this halves it."""
-    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-    return jax.jit(function, compiler_options=options)
+    options = {"xla_backend_optimization_level": 0}
+    return jax.jit(function, compiler_options=options if jax.default_backend() == "cpu" else None)
 
 
 def split(call):
-    """The arrays to differentiate, the other arrays, and what is static."""
+    """The arrays to differentiate, the other arrays, and what is static. Products are exact
+    unless the call says otherwise."""
     floats = {name: call[name] for name in oracle.DIFFERENTIABLE if name in call}
     arrays = {
         name: value
         for name, value in call.items()
         if name not in floats and isinstance(value, np.ndarray | jax.Array | tuple)
     }
-    return floats, arrays, {n: v for n, v in call.items() if n not in floats and n not in arrays}
+    static = {name: x for name, x in call.items() if name not in floats and name not in arrays}
+    return floats, arrays, {"precision": "highest"} | static
 
 
 def problem_of(call):
@@ -96,6 +119,10 @@ def problem_of(call):
     return problems[0]
 
 
+def by_name(result):
+    return dict(zip(("out", "lse"), jax.tree.leaves(result), strict=False))
+
+
 def both_passes(backend, call, transform=lambda attend: attend):
     """A function of (call, d_out), compiled once for calls that differ from `call` only in data.
 
@@ -105,28 +132,34 @@ def both_passes(backend, call, transform=lambda attend: attend):
 
     @transform
     def attend(floats, arrays):
-        return levattn.attention(**floats, **arrays, **static, precision="highest", backend=backend)
+        return levattn.attention(**floats, **arrays, **static, backend=backend)
 
     @quick_jit
     def compiled(floats, arrays, d_out):
         out, pull_back = jax.vjp(lambda floats: attend(floats, arrays), floats)
-        return {"out": out, **pull_back(d_out)[0]}
+        return by_name(out) | pull_back(d_out)[0]
 
-    return lambda call, d_out: jax.device_get(compiled(*split(call)[:2], d_out))
+    def run(call, d_out):
+        return jax.device_get(compiled(*split(call)[:2], d_out))
+
+    run.compiled = compiled
+    return run
 
 
 def assert_matches(got, call, d_out):
-    call = {name: value for name, value in call.items() if name != "deterministic"}
-    deviations = oracle.compare(got, d_out, **call)
+    tf32 = call.get("precision") == "default" and jax.default_backend() == "gpu"
+    call = {name: x for name, x in call.items() if name not in ("deterministic", "precision")}
+    deviations = oracle.compare(got, d_out, tf32=tf32, **call)
     wrong = {name: str(deviation) for name, deviation in deviations.items() if not deviation.ok}
     assert not wrong, wrong
     for name, result in got.items():
-        assert result.dtype == call["q" if name == "out" else name].dtype, name
+        assert result.dtype == (call | {"out": call["q"], "lse": np.float32(0)})[name].dtype, name
 
 
 PACKED = documents(2, 200, 30)
 LONG_PACKED = documents(2, 700, 120)
 SINKS = 2 * normal(4)
+SLOPES = 2 ** -np.linspace(1, 7, 4, dtype=np.float32)
 _TWO_SIDED = runs([(0, 40), (7, 60), (3, 50)]), runs([(3, 100), (0, 130), (5, 70)])
 _EVERYTHING = {
     "window": 150,
@@ -148,6 +181,12 @@ CASES = {
     "float16": case(dtype="float16", size=128),
     "float16-window-packed": case(dtype="float16", window=20, segment_ids=PACKED),
     "float32": case(dtype="float32", segment_ids=PACKED),
+    **{
+        f"float32-default-precision-{size}": case(
+            length=333, size=size, kv_heads=kv_heads, dtype="float32", precision="default"
+        )
+        for size, kv_heads in ((64, 4), (128, 2), (256, 1))
+    },
     **{
         f"length-{n}": case(batch=1 if n > 1000 else 2, length=n, heads=2, kv_heads=1, size=size)
         for n, size in zip((1, 2, 63, 65, 127, 129, 1025, 1536), (64, 128) * 4, strict=True)
@@ -197,7 +236,33 @@ CASES = {
     "offset-traced": case(
         batch=4, kv_length=330, size=128, causal_offset=np.array([130, 0, -140, 9999], np.int32)
     ),
+    "ranges-prefix-lm": case(length=700, size=128, causal=False, key_ranges=prefix_lm(700, 300, 9)),
+    "ranges-lengths": case(causal=False, key_ranges=(None, np.array([[77], [0]], np.int32))),
+    "ranges-falling": case(length=450, causal=False, key_ranges=(np.arange(450, 0, -1), None)),
+    "ranges-long": case(
+        batch=1, length=2100, heads=1, kv_heads=1, key_ranges=(np.arange(2100) // 900 * 700, None)
+    ),
+    "ranges-with-holes": case(key_ranges=(0, np.where(np.arange(200) % 7 == 3, 0, 200))),
+    **{
+        f"ranges-anywhere-{size}": case(
+            length=300,
+            kv_length=410,
+            size=size,
+            causal=False,
+            key_ranges=anywhere(2, 300, keys=410),
+        )
+        for size in (64, 128, 256)
+    },
+    "ranges-packed": case(key_ranges=anywhere(200, keys=200), segment_ids=PACKED % 3),
+    "lse": case(length=333, return_lse=True),
+    "lse-size-128": case(size=128, return_lse=True, segment_ids=PACKED),
+    "lse-empty-rows": case(dtype="float16", causal_offset=-70, return_lse=True),
+    "alibi": case(length=700, size=128, alibi_slopes=SLOPES),
+    "alibi-not-causal": case(length=300, kv_length=170, causal=False, alibi_slopes=SLOPES),
+    "alibi-offset": case(kv_length=330, causal_offset=np.array([130, -9]), alibi_slopes=SLOPES),
     "soft-cap": case(soft_cap=5.0, spread=10.0),
+    "soft-cap-huge": case(soft_cap=3e38),
+    "soft-cap-tiny": case(soft_cap=1e-20),
     "soft-cap-bias": case(soft_cap=5.0, spread=10.0, bias=normal(1, 4, 200, 200)),
     "soft-cap-size-256": case(size=256, soft_cap=50.0, spread=9.0, segment_ids=PACKED),
     "sinks": case(size=128, sinks=SINKS),
@@ -208,6 +273,24 @@ CASES = {
     "deterministic": case(length=700, size=128, segment_ids=LONG_PACKED, deterministic=True),
     "bias-float32": case(bias=normal(2, 4, 200, 200)),
     "bias-on-keys": case(causal=False, bias=normal(4, 1, 200, dtype="bfloat16")),
+    "bias-on-queries": case(soft_cap=2.0, bias=normal(2, 1, 200, 1, dtype="float16")),
+    "bias-shared-128": case(length=333, size=128, bias=normal(333, 333, dtype="bfloat16")),
+    "bias-size-256": case(size=256, bias=normal(4, 200, 200), segment_ids=PACKED),
+    **{
+        f"mask-patches-{size}": case(
+            length=700,
+            kv_length=650,
+            size=size,
+            causal=False,
+            mask=patches(2, 1, 700, 650, size=270),
+        )
+        for size in (64, 128, 192, 256)
+    },
+    "mask-patches-per-head": case(length=450, size=128, mask=patches(4, 450, 450, size=150)),
+    "mask-patches-deterministic": case(
+        length=450, size=128, mask=patches(450, 450, size=150), deterministic=True
+    ),
+    "mask-on-queries": case(length=300, mask=np.arange(300)[:, None] // 130 != 1),
     "mask-on-keys": case(causal=False, mask=coins(2, 1, 1, 200)),
     "mask-per-head": case(mask=coins(4, 200, 200), segment_ids=PACKED),
     **{
@@ -216,30 +299,75 @@ CASES = {
         )
         for size, dtype in ((64, "bfloat16"), (128, "float16"), (256, "bfloat16"), (24, "float32"))
     },
+    **{
+        f"everything-dense-{size}-{dtype}": case(
+            **{"length": 300, "size": size, "dtype": dtype, "precision": "default"},
+            **{"mask": patches(2, 1, 300, 300), "bias": normal(4, 300, 300), "return_lse": True},
+            **{"alibi_slopes": SLOPES, "key_ranges": (np.arange(300) // 2, None)},
+            **_EVERYTHING,
+        )
+        for size, dtype in ((64, "bfloat16"), (128, "float32"), (256, "float16"), (192, "float32"))
+    },
     "everything-latent-deterministic": case(
         size=192, value_size=128, segment_ids=PACKED % 3, deterministic=True, **_EVERYTHING
     ),
 }
 
+
+def random_case(seed):
+    """Any shape with any options. Mostly float32, whose tolerance hides little."""
+    random = np.random.default_rng(seed)
+
+    def between(low, high):
+        return int(random.integers(low, high + 1))
+
+    def some_of(*shape):
+        return [n if between(0, 1) else 1 for n in shape]
+
+    batch, kv_heads, length, keys = between(1, 2), between(1, 2), between(1, 300), between(1, 300)
+    heads = kv_heads * between(1, 5)
+    options = {
+        "causal_offset": random.integers(-20, 100, batch, np.int32),
+        "window": between(1, 200),
+        "bidirectional_window": between(0, 200),
+        "key_ranges": anywhere(*some_of(batch, length), keys=keys, seed=seed),
+        "segment_ids": tuple(documents(batch, n, 40, seed) % between(2, 9) for n in (length, keys)),
+        "mask": ~patches(*some_of(batch, heads, length, keys), seed=seed),
+        "bias": normal(*some_of(batch, heads, length), keys),
+        "alibi_slopes": np.abs(normal(heads)) / 10,
+        "scale": random.uniform(-0.3, 0.3),
+        "soft_cap": 3.0,
+        "sinks": normal(heads),
+        "dropout_rate": 0.3,
+        "deterministic": True,
+        "return_lse": True,
+    }
+    chosen = {name: value for name, value in options.items() if random.random() < 0.3}
+    return case(
+        **{"batch": batch, "length": length, "kv_length": keys, "heads": heads},
+        **{"kv_heads": kv_heads, "size": between(1, 140), "value_size": between(1, 140)},
+        dtype=("float32", "float32", "bfloat16", "float32", "float16")[seed % 5],
+        causal="causal_offset" in chosen or seed % 2 == 0,
+        precision="default",
+        **chosen,
+    )
+
+
 MAY_DECLINE = {
     "reference": lambda problem, machine: False,
     "flash": lambda problem, machine: (
-        machine.platform != "cpu"
-        and (
-            problem.has_mask
-            or problem.has_bias
-            or problem.dtype == "float32"
-            or problem.head_size > 256
-        )
+        machine.platform != "cpu" and (problem.precision == "highest" or problem.head_size > 256)
     ),
     "cudnn": lambda problem, machine: (
         problem.has_bias
         or problem.has_sinks
+        or problem.has_alibi
+        or (problem.return_lse and problem.value_size > 126)
         or problem.soft_cap is not None
         or problem.dropout_rate > 0
         or problem.deterministic
         or problem.dtype == "float32"
-        or problem.head_size > 128
+        or max(problem.head_size, problem.value_size) > 128
         or problem.batch > 65535
         or (problem.packed and problem.q_len > 32768)
         or problem.batch * problem.q_len * problem.heads * problem.head_size >= 2**31

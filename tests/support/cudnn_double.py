@@ -42,7 +42,7 @@ def _check(q, k, v, bias, *, scale, variadic_args, sliding_window_length, layout
     cudnn.check_layout(q, k, v, bias, *[None] * 6, cudnn.AttentionLayout(layout))
     assert type(scale) is float and scale > 0
     assert q.shape[3] == v.shape[3] <= 256 and q.shape[3] % 8 == 0
-    assert q.shape[1] % 2 == 0 and k.shape[1] % 2 == 0
+    assert q.shape[1] % 2 == 0 and k.shape[1] % 128 == 0  # else its dq can be NaN
     if bias is not None:
         assert bias.dtype == q.dtype
         assert bias.shape[0] in (1, q.shape[0]) and bias.shape[1] in (1, q.shape[2])

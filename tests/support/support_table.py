@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from levattn import request
-from levattn.backends.flash import call as flash_call
+from levattn.backends.flash import families
 from levattn.machines import MACHINES
 from levattn.problem import LLAMA_LAYER
 from levattn.selection import select
@@ -21,9 +21,12 @@ FEATURES = {
     "Window": {"window": 1024},
     "Bidirectional window": {"causal": False, "bidirectional_window": 64},
     "Causal offset": {"shifted": True},
+    "Key ranges": {"ranged": True},
     "Unequal lengths": {"q_len": 448, "kv_len": 1500},
     "Explicit mask": {"has_mask": True},
     "Bias": {"has_bias": True},
+    "ALiBi": {"has_alibi": True},
+    "Log-sum-exp": {"return_lse": True},
     "Soft cap": {"soft_cap": 50.0},
     "Sinks": {"has_sinks": True},
     "Dropout": {"dropout_rate": 0.1},
@@ -34,6 +37,7 @@ FEATURES = {
     "Head size 512": {"head_size": 512, "value_size": 512},
     "float16": {"dtype": "float16"},
     "float32": {"dtype": "float32"},
+    "float32, with the highest precision": {"dtype": "float32", "precision": "highest"},
 }
 
 
@@ -55,7 +59,7 @@ def feature_row(label, changes):
 def machine_row(machine):
     row = {"Device": machine.device, **verdicts(LLAMA_LAYER, machine)}
     if row["`flash`"] == "yes":
-        row["`flash`"] = f"yes ({flash_call.kernel(machine)})"
+        row["`flash`"] = f"yes ({families.of(machine).name})"
     unpacked = dataclasses.replace(LLAMA_LAYER, packed=False)
     return row | {"Without segment ids": f"`{choice('auto', unpacked, machine)}`"}
 

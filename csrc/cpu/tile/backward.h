@@ -27,14 +27,14 @@ inline void write_stats(const Shape& s, const Panel& panel, const SavedRows& sav
   }
 }
 
-inline void backward_block(const Job& job, const BackwardArrays& arrays, const KeyGradients& sums,
+inline void backward_block(const Call& call, const BackwardArrays& arrays, const KeyGradients& sums,
                            const Block& block, Turn& turn) {
-  const Shape& s = job.shape;
-  const Panels panels(job, block);
+  const Shape& s = call.shape;
+  const Panels panels(call, block);
   turn.release(is_empty(panels.reach) ? s.kv_len : panels.reach.begin);
   Scratch scratch;
-  KeyTile tile(job, block, panels.reach, scratch);
-  ScoreGradient gradient(job, arrays, panels, scratch);
+  KeyTile tile(call, block, panels.reach, scratch);
+  ScoreGradient gradient(call, arrays, panels, scratch);
   const Matrix dk = take_matrix(scratch, kTileKeys, s.head_size);
   const Matrix dv = take_matrix(scratch, kTileKeys, s.value_size);
   Matrix dq_columns[kMaxPanels];
@@ -64,7 +64,7 @@ inline void backward_block(const Job& job, const BackwardArrays& arrays, const K
                                   tile.prefetcher);
     }
     turn.wait_for(tile.keys.end);
-    add_share(tile, dk, job.scale, s.head_size, sums.dk);
+    add_share(tile, dk, call.scale, s.head_size, sums.dk);
     add_share(tile, dv, 1, s.value_size, sums.dv);
     turn.release(tile.keys.end);
   }
@@ -75,28 +75,30 @@ inline void backward_block(const Job& job, const BackwardArrays& arrays, const K
     const Matrix dq = gradient.saved[p].q;  // no longer needed
     transpose(dq_columns[p], s.head_size, kPanelRows, dq);
     for (int row = 0; row < panel.rows; ++row) {
-      write_row(dq[row], job.scale, job.dtype, arrays.dq, panel.by_query(s, row) * s.head_size,
+      write_row(dq[row], call.scale, call.dtype, arrays.dq, panel.by_query(s, row) * s.head_size,
                 s.head_size);
     }
     write_stats(s, panel, gradient.saved[p], arrays.stats);
   }
 }
 
-inline void bias_gradient_block(const Job& job, const BackwardArrays& arrays,
-                                const Dense<float>& d_bias, const Block& block) {
-  const Panels panels(job, block);
+inline void score_sums_block(const Call& call, const BackwardArrays& arrays,
+                             const ScoreSums& wanted, const Block& block) {
+  const Panels panels(call, block);
   Scratch scratch;
-  KeyTile tile(job, block, panels.reach, scratch);
-  ScoreGradient gradient(job, arrays, panels, scratch);
+  KeyTile tile(call, block, panels.reach, scratch);
+  ScoreGradient gradient(call, arrays, panels, scratch);
   while (tile.advance()) {
     for (int p = 0; p < panels.count; ++p) {
       const Panel& panel = panels.at[p];
       const Span keys = overlap(tile.keys, panel.reach);
       if (!gradient.compute(p, tile, keys)) continue;
       for (int row = 0; row < panel.rows; ++row) {
-        float* to = d_bias.row(panel.batch, panel.head[row], panel.query[row]);
+        float* to = wanted.sums.row(panel.batch, panel.head[row], panel.query[row]);
         for (int i = 0; i < length(keys); ++i) {
-          to[(keys.begin + i) * d_bias.key_stride] += gradient.d_scores[i][row];
+          const int key = keys.begin + i;
+          const float factor = wanted.by_distance ? -std::abs(panel.diagonal[row] - key) : 1;
+          to[key * wanted.sums.key_stride] += factor * gradient.d_scores[i][row];
         }
       }
     }

@@ -9,9 +9,9 @@ namespace {
 // For one vector of a panel's rows.
 class Dropout {
  public:
-  Dropout(const Job& job, const Panel& panel, int lane) : threshold_(job.dropout_threshold) {
+  Dropout(const Call& call, const Panel& panel, int lane) : threshold_(call.dropout_threshold) {
     for (int i = 0; i < kLanes; ++i) {
-      const uint32_t* seeds = job.dropout_seeds + 2 * panel.head_index(job.shape, lane + i);
+      const uint32_t* seeds = call.dropout_seeds + 2 * panel.head_index(call.shape, lane + i);
       by_query_[i] = seeds[0] + static_cast<uint32_t>(panel.query[lane + i]) * 0x9E3779B1u;
       key_seed_[i] = seeds[1];
     }

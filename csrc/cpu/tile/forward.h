@@ -13,9 +13,9 @@ class RunningSoftmax {
 
   // A sink is a first key whose value is zero. The peak is finite, so that a row with nothing
   // visible yet never computes infinity minus infinity.
-  void start(const Job& job, const Panel& panel, const float* sinks) {
+  void start(const Call& call, const Panel& panel, const float* sinks) {
     for (int row = 0; row < kPanelRows; ++row) {
-      const float sink = sinks ? sinks[panel.head_index(job.shape, row)] * kLog2E : -INFINITY;
+      const float sink = sinks ? sinks[panel.head_index(call.shape, row)] * kLog2E : -INFINITY;
       peak_[row] = std::max(sink, -FLT_MAX);
       total_[row] = sink != -INFINITY;
     }
@@ -45,26 +45,29 @@ class RunningSoftmax {
 
   float normaliser(int row) const { return total_[row] == 0 ? 0 : 1 / total_[row]; }
   float lse(int row) const { return total_[row] == 0 ? INFINITY : peak_[row] + log2f(total_[row]); }
+  float lse_rest(int row) const {
+    return total_[row] == 0 ? 0 : (peak_[row] - lse(row)) + log2f(total_[row]);
+  }
 
  private:
   alignas(64) float peak_[kPanelRows], total_[kPanelRows];
 };
 
-inline void drop_weights(const Job& job, const Panel& panel, Span keys, Matrix weights) {
+inline void drop_weights(const Call& call, const Panel& panel, Span keys, Matrix weights) {
   for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-    const Dropout dropout(job, panel, lane);
+    const Dropout dropout(call, panel, lane);
     for (int i = 0; i < length(keys); ++i) {
       store(weights[i] + lane, dropout(load(weights[i] + lane), keys.begin + i));
     }
   }
 }
 
-inline void forward_block(const Job& job, const ForwardArrays& arrays, const Block& block) {
-  const Shape& s = job.shape;
-  const Panels panels(job, block);
+inline void forward_block(const Call& call, const ForwardArrays& arrays, const Block& block) {
+  const Shape& s = call.shape;
+  const Panels panels(call, block);
   Scratch scratch;
-  KeyTile tile(job, block, panels.reach, scratch);
-  Logits logits(job, scratch);
+  KeyTile tile(call, block, panels.reach, scratch);
+  Logits logits(call, scratch);
   const Matrix rows = take_matrix(scratch, kPanelRows, std::max(s.head_size, s.value_size));
 
   Matrix q_columns[kMaxPanels], out_columns[kMaxPanels];
@@ -72,10 +75,10 @@ inline void forward_block(const Job& job, const ForwardArrays& arrays, const Blo
   for (int p = 0; p < panels.count; ++p) {
     q_columns[p] = take_columns(scratch, s.head_size);
     out_columns[p] = take_columns(scratch, s.value_size);
-    panels.at[p].read(job, job.q, s.head_size, rows);
+    panels.at[p].read(call, call.q, s.head_size, rows);
     transpose(rows, kPanelRows, s.head_size, q_columns[p], logits.query_gain());
     clear(out_columns[p], whole_vectors(s.value_size) * kLanes);
-    softmax[p].start(job, panels.at[p], arrays.sinks);
+    softmax[p].start(call, panels.at[p], arrays.sinks);
   }
 
   while (tile.advance()) {
@@ -84,21 +87,22 @@ inline void forward_block(const Job& job, const ForwardArrays& arrays, const Blo
       const Span keys = overlap(tile.keys, panel.reach);
       if (!logits.compute(panel, q_columns[p], tile, keys)) continue;
       softmax[p].absorb(logits.values, length(keys));
-      if (job.dropout_seeds) drop_weights(job, panel, keys, logits.values);
+      if (call.dropout_seeds) drop_weights(call, panel, keys, logits.values);
       multiply<Left::kTransposed>({out_columns[p], tile.rows_of(tile.v, keys), logits.values,
                                    s.value_size, kPanelRows, length(keys), true, softmax[p].decay},
                                   tile.prefetcher);
     }
   }
 
-  const float gain = job.dropout_seeds ? job.dropout_gain : 1;
+  const float gain = call.dropout_seeds ? call.dropout_gain : 1;
   for (int p = 0; p < panels.count; ++p) {
     const Panel& panel = panels.at[p];
     transpose(out_columns[p], s.value_size, kPanelRows, rows);
     for (int row = 0; row < panel.rows; ++row) {
-      write_row(rows[row], gain * softmax[p].normaliser(row), job.dtype, arrays.out,
+      write_row(rows[row], gain * softmax[p].normaliser(row), call.dtype, arrays.out,
                 panel.by_query(s, row) * s.value_size, s.value_size);
       arrays.lse[panel.by_head(s, row)] = softmax[p].lse(row);
+      if (arrays.lse_rest) arrays.lse_rest[panel.by_head(s, row)] = softmax[p].lse_rest(row);
     }
   }
 }

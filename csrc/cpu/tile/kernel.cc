@@ -14,6 +14,6 @@ void narrow(const float* sums, Dtype dtype, void* array, int64_t offset, int cou
 }  // namespace
 
 extern const Kernel LEVATTN_KERNEL;
-const Kernel LEVATTN_KERNEL = {forward_block, backward_block, bias_gradient_block, narrow};
+const Kernel LEVATTN_KERNEL = {forward_block, backward_block, score_sums_block, narrow};
 
 }  // namespace levattn::cpu

@@ -17,11 +17,11 @@ class KeyTile {
   Matrix k, v;
   Prefetcher prefetcher;
 
-  KeyTile(const Job& job, const Block& block, Span reach, Scratch& scratch)
+  KeyTile(const Call& call, const Block& block, Span reach, Scratch& scratch)
       : keys{reach.begin, reach.begin},
-        k(take_matrix(scratch, kTileKeys, job.shape.head_size)),
-        v(take_matrix(scratch, kTileKeys, job.shape.value_size)),
-        job_(job),
+        k(take_matrix(scratch, kTileKeys, call.shape.head_size)),
+        v(take_matrix(scratch, kTileKeys, call.shape.value_size)),
+        call_(call),
         block_(block),
         end_(reach.end) {}
 
@@ -29,16 +29,16 @@ class KeyTile {
   bool advance() {
     if (keys.end >= end_) return false;
     keys = {keys.end, std::min(keys.end + kTileKeys, end_)};
-    const Shape& s = job_.shape;
+    const Shape& s = call_.shape;
     for (int i = 0; i < length(keys); ++i) {
       const int64_t row = array_row(keys.begin + i);
-      read_row(job_.dtype, job_.k, row * s.head_size, s.head_size, k[i]);
-      read_row(job_.dtype, job_.v, row * s.value_size, s.value_size, v[i]);
+      read_row(call_.dtype, call_.k, row * s.head_size, s.head_size, k[i]);
+      read_row(call_.dtype, call_.v, row * s.value_size, s.value_size, v[i]);
     }
     const Span next{keys.end, std::min(keys.end + kTileKeys, end_)};
     prefetcher.clear();
-    expect(job_.k, job_.dtype, s.head_size, next);
-    expect(job_.v, job_.dtype, s.value_size, next);
+    expect(call_.k, call_.dtype, s.head_size, next);
+    expect(call_.v, call_.dtype, s.value_size, next);
     return true;
   }
 
@@ -47,12 +47,13 @@ class KeyTile {
     if (is_empty(part)) return;
     const int64_t bytes = int64_t{size} * (dtype == Dtype::kFloat32 ? 4 : 2);
     prefetcher.add({static_cast<const char*>(array) + array_row(part.begin) * bytes,
-                    bytes * job_.shape.kv_heads, bytes, length(part)});
+                    bytes * call_.shape.kv_heads, bytes, length(part)});
   }
 
   // Where a key is in an array of [batch, kv_len, kv_heads].
   int64_t array_row(int key) const {
-    return (int64_t{block_.batch} * job_.shape.kv_len + key) * job_.shape.kv_heads + block_.kv_head;
+    return (int64_t{block_.batch} * call_.shape.kv_len + key) * call_.shape.kv_heads +
+           block_.kv_head;
   }
 
   // The rows for `part` of a matrix that has one for each key of the tile.
@@ -61,7 +62,7 @@ class KeyTile {
   }
 
  private:
-  const Job& job_;
+  const Call& call_;
   const Block& block_;
   int end_;
 };

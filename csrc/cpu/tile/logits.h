@@ -16,23 +16,24 @@ class Logits {
   Matrix values;  // a row for each key
   Matrix slopes;  // of the soft cap, if there is one
 
-  Logits(const Job& job, Scratch& scratch)
+  Logits(const Call& call, Scratch& scratch)
       : values(take_columns(scratch, kTileKeys)),
         slopes(take_columns(scratch, kTileKeys)),
-        job_(job),
-        mask_(job, scratch) {}
+        call_(call),
+        mask_(call, scratch) {}
 
   // The queries carry the scale, and the change of base too if nothing comes between the two.
-  float query_gain() const { return is_plain() ? job_.scale * kLog2E : job_.scale; }
+  float query_gain() const { return is_plain() ? call_.scale * kLog2E : call_.scale; }
 
   // False, with nothing computed, if every one would be masked.
   bool compute(const Panel& panel, Matrix q_columns, KeyTile& tile, Span keys) {
     if (!mask_.prepare(panel, keys)) return false;
     multiply<Left::kAsStored>({values, tile.rows_of(tile.k, keys), q_columns, length(keys),
-                               kPanelRows, job_.shape.head_size},
+                               kPanelRows, call_.shape.head_size},
                               tile.prefetcher);
-    if (job_.bias.data) add_bias(panel, keys);
-    if (job_.soft_cap > 0) {
+    if (call_.bias.data) add_bias(panel, keys);
+    if (call_.slopes) add_alibi(panel, keys);
+    if (call_.soft_cap > 0) {
       cap(length(keys) * kPanelRows);
     } else if (!is_plain()) {
       change_base(length(keys) * kPanelRows);
@@ -42,18 +43,30 @@ class Logits {
   }
 
  private:
-  bool is_plain() const { return !job_.bias.data && !(job_.soft_cap > 0); }
+  bool is_plain() const { return !call_.bias.data && !call_.slopes && !(call_.soft_cap > 0); }
 
   void add_bias(const Panel& panel, Span keys) {
-    const int64_t step = job_.bias.key_stride;
+    const int64_t step = call_.bias.key_stride;
     for (int row = 0; row < panel.rows; ++row) {
-      const float* from = job_.bias.row(panel.batch, panel.head[row], panel.query[row]);
+      const float* from = static_cast<const float*>(call_.bias.data) +
+                          call_.bias.offset(panel.batch, panel.head[row], panel.query[row]);
       for (int i = 0; i < length(keys); ++i) values[i][row] += from[(keys.begin + i) * step];
     }
   }
 
+  void add_alibi(const Panel& panel, Span keys) {
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+      const Floats slope = load(panel.slope + lane);
+      for (int i = 0; i < length(keys); ++i) {
+        const Ints ahead = load<Ints>(panel.diagonal + lane) - (keys.begin + i);
+        const Floats distance = __builtin_convertvector(ahead < 0 ? -ahead : ahead, Floats);
+        store(values[i] + lane, load(values[i] + lane) - slope * distance);
+      }
+    }
+  }
+
   void cap(int count) {
-    const float to_tanh = 1 / job_.soft_cap, to_logit = job_.soft_cap * kLog2E;
+    const float to_tanh = 1 / call_.soft_cap, to_logit = call_.soft_cap * kLog2E;
     for (int i = 0; i < count; i += kLanes) {
       const Floats t = tanh(load(values.data + i) * to_tanh);
       store(values.data + i, t * to_logit);
@@ -69,7 +82,7 @@ class Logits {
     }
   }
 
-  const Job& job_;
+  const Call& call_;
   Mask mask_;
 };
 

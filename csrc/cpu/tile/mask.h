@@ -11,20 +11,22 @@ namespace {
 
 class Mask {
  public:
-  Mask(const Job& job, Scratch& scratch) : job_(job), visible_(take_columns(scratch, kTileKeys)) {}
+  Mask(const Call& call, Scratch& scratch)
+      : call_(call), visible_(take_columns(scratch, kTileKeys)) {}
 
   // False if it hides all of these keys from all of the panel.
   bool prepare(const Panel& panel, Span keys) {
     if (is_empty(keys)) return false;
     if (!is_irregular(panel)) return true;
-    if (job_.mask.data) read_explicit(panel, keys);
+    if (call_.mask.data) read_explicit(panel, keys);
     Floats count = {};
     for (int key = keys.begin; key < keys.end; ++key) {
       float* row = visible_[key - keys.begin];
-      const int id =
-          panel.compare_ids ? job_.plan.kv_ids[int64_t{panel.batch} * job_.shape.kv_len + key] : 0;
+      const int id = panel.compare_ids
+                         ? call_.plan.kv_ids[int64_t{panel.batch} * call_.shape.kv_len + key]
+                         : 0;
       for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-        const Floats allowed = job_.mask.data ? load(row + lane) : splat(1);
+        const Floats allowed = call_.mask.data ? load(row + lane) : splat(1);
         const Floats spanned = within_spans(panel, lane, key, allowed, Floats{});
         const Floats visible = load<Ints>(panel.id + lane) == id ? spanned : Floats{};
         store(row + lane, visible);
@@ -56,7 +58,7 @@ class Mask {
   }
 
  private:
-  bool is_irregular(const Panel& panel) const { return panel.compare_ids || job_.mask.data; }
+  bool is_irregular(const Panel& panel) const { return panel.compare_ids || call_.mask.data; }
 
   static LEVATTN_ALWAYS_INLINE Floats within_spans(const Panel& panel, int lane, int key,
                                                    Floats inside, Floats outside) {
@@ -66,14 +68,14 @@ class Mask {
 
   // Lanes past the panel's rows keep what they held; their spans are empty.
   void read_explicit(const Panel& panel, Span keys) {
-    const int64_t step = job_.mask.key_stride;
+    const int64_t step = call_.mask.key_stride;
     for (int row = 0; row < panel.rows; ++row) {
-      const uint8_t* from = job_.mask.row(panel.batch, panel.head[row], panel.query[row]);
+      const uint8_t* from = call_.mask.row(panel.batch, panel.head[row], panel.query[row]);
       for (int i = 0; i < length(keys); ++i) visible_[i][row] = from[(keys.begin + i) * step];
     }
   }
 
-  const Job& job_;
+  const Call& call_;
   Matrix visible_;  // 1 or 0
 };
 

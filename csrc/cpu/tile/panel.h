@@ -30,26 +30,33 @@ struct Panel {
   bool compare_ids;
   alignas(64) int query[kPanelRows], head[kPanelRows];
   alignas(64) int begin[kPanelRows], end[kPanelRows], id[kPanelRows];
+  // For ALiBi: the key at distance 0, and the head's slope.
+  alignas(64) int diagonal[kPanelRows];
+  alignas(64) float slope[kPanelRows];
 
-  void describe(const Job& job, const Block& block, int index) {
-    const Shape& s = job.shape;
+  void describe(const Call& call, const Block& block, int index) {
+    const Shape& s = call.shape;
     const int group = s.heads / s.kv_heads;
     const int64_t first = block.first_row + index * kPanelRows;
     *this = {};
     batch = block.batch;
     rows = std::min(kPanelRows, block.rows - index * kPanelRows);
     interior = {0, s.kv_len};
-    compare_ids = job.plan.q_ids && job.plan.scattered[batch];
+    compare_ids = call.plan.q_ids && call.plan.rows[batch].scattered;
     int position = first / group, member = first % group;
     for (int row = 0; row < rows; ++row) {
       const int64_t token = int64_t{batch} * s.q_len + position;
       // Whatever the plan holds, no key outside the arrays is read.
-      const Span span = overlap(job.plan.q_spans[token], {0, s.kv_len});
+      const Span span = overlap(call.plan.q_spans[token], {0, s.kv_len});
       query[row] = position;
       head[row] = block.kv_head * group + member;
       begin[row] = span.begin;
       end[row] = span.end;
-      if (compare_ids) id[row] = job.plan.q_ids[token];
+      if (compare_ids) id[row] = call.plan.q_ids[token];
+      if (call.slopes) {
+        diagonal[row] = position + call.diagonals[batch];
+        slope[row] = call.slopes[head_index(s, row)];
+      }
       reach = hull(reach, span);
       interior = overlap(interior, span);
       if (++member == group) member = 0, ++position;
@@ -66,9 +73,9 @@ struct Panel {
   }
 
   // Its rows of an array like q or out, not yet transposed.
-  void read(const Job& job, const void* array, int size, Matrix to) const {
+  void read(const Call& call, const void* array, int size, Matrix to) const {
     for (int row = 0; row < rows; ++row) {
-      read_row(job.dtype, array, by_query(job.shape, row) * size, size, to[row]);
+      read_row(call.dtype, array, by_query(call.shape, row) * size, size, to[row]);
     }
     clear(to.from_row(rows), kPanelRows - rows);
   }
@@ -79,9 +86,9 @@ struct Panels {
   Span reach = {};
   Panel at[kMaxPanels];
 
-  Panels(const Job& job, const Block& block) : count((block.rows + kPanelRows - 1) / kPanelRows) {
+  Panels(const Call& call, const Block& block) : count((block.rows + kPanelRows - 1) / kPanelRows) {
     for (int p = 0; p < count; ++p) {
-      at[p].describe(job, block, p);
+      at[p].describe(call, block, p);
       reach = hull(reach, at[p].reach);
     }
   }

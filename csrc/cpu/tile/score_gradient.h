@@ -10,7 +10,7 @@ namespace {
 // What the backward pass knows of a panel's rows.
 struct SavedRows {
   Matrix q, d_out, q_columns, d_out_columns;
-  alignas(64) float lse[kPanelRows], delta[kPanelRows];  // delta = sum(out * d_out)
+  alignas(64) float lse[kPanelRows], delta[kPanelRows];  // delta = sum(out * d_out) - d_lse
 };
 
 class ScoreGradient {
@@ -19,12 +19,12 @@ class ScoreGradient {
   // A row for each key. The weights are those that dropout left, and a score is scale * q.k + bias.
   Matrix weights, d_scores;
 
-  ScoreGradient(const Job& job, const BackwardArrays& arrays, const Panels& panels,
+  ScoreGradient(const Call& call, const BackwardArrays& arrays, const Panels& panels,
                 Scratch& scratch)
-      : job_(job), panels_(panels), logits_(job, scratch) {
+      : call_(call), panels_(panels), logits_(call, scratch) {
     weights = logits_.values;
     d_scores = take_columns(scratch, kTileKeys);
-    const Matrix out = take_matrix(scratch, kPanelRows, job.shape.value_size);
+    const Matrix out = take_matrix(scratch, kPanelRows, call.shape.value_size);
     for (int p = 0; p < panels.count; ++p) read(panels.at[p], arrays, out, scratch, saved[p]);
   }
 
@@ -33,41 +33,42 @@ class ScoreGradient {
     const Panel& panel = panels_.at[p];
     if (!logits_.compute(panel, saved[p].q_columns, tile, keys)) return false;
     multiply<Left::kAsStored>({d_scores, tile.rows_of(tile.v, keys), saved[p].d_out_columns,
-                               length(keys), kPanelRows, job_.shape.value_size},
+                               length(keys), kPanelRows, call_.shape.value_size},
                               tile.prefetcher);
     for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-      if (job_.dropout_seeds) {
-        const Dropout dropout(job_, panel, lane);
-        const float gain = job_.dropout_gain;
+      if (call_.dropout_seeds) {
+        const Dropout dropout(call_, panel, lane);
+        const float gain = call_.dropout_gain;
         through_softmax(saved[p], lane, keys,
                         [=](Floats weight, int key) { return dropout(weight * gain, key); });
       } else {
         through_softmax(saved[p], lane, keys, [](Floats weight, int) { return weight; });
       }
     }
-    if (job_.soft_cap > 0) through_cap(length(keys) * kPanelRows);
+    if (call_.soft_cap > 0) through_cap(length(keys) * kPanelRows);
     return true;
   }
 
  private:
   void read(const Panel& panel, const BackwardArrays& arrays, Matrix out, Scratch& scratch,
             SavedRows& rows) const {
-    const Shape& s = job_.shape;
+    const Shape& s = call_.shape;
     rows.q = take_matrix(scratch, kPanelRows, s.head_size);
     rows.d_out = take_matrix(scratch, kPanelRows, s.value_size);
     rows.q_columns = take_columns(scratch, s.head_size);
     rows.d_out_columns = take_columns(scratch, s.value_size);
-    panel.read(job_, job_.q, s.head_size, rows.q);
+    panel.read(call_, call_.q, s.head_size, rows.q);
     transpose(rows.q, kPanelRows, s.head_size, rows.q_columns, logits_.query_gain());
-    panel.read(job_, arrays.d_out, s.value_size, rows.d_out);
+    panel.read(call_, arrays.d_out, s.value_size, rows.d_out);
     transpose(rows.d_out, kPanelRows, s.value_size, rows.d_out_columns);
-    panel.read(job_, arrays.out, s.value_size, out);
+    panel.read(call_, arrays.out, s.value_size, out);
     for (int row = 0; row < kPanelRows; ++row) {
       Floats sum = {};
       for (int i = 0; i < s.value_size; i += kLanes) {
         sum += load(out[row] + i) * load(rows.d_out[row] + i);
       }
       rows.delta[row] = sum_of_lanes(sum);
+      if (arrays.d_lse && row < panel.rows) rows.delta[row] -= arrays.d_lse[panel.by_head(s, row)];
       rows.lse[row] = row < panel.rows ? arrays.lse[panel.by_head(s, row)] : INFINITY;
     }
   }
@@ -90,7 +91,7 @@ class ScoreGradient {
     }
   }
 
-  const Job& job_;
+  const Call& call_;
   const Panels& panels_;
   Logits logits_;
 };

@@ -16,9 +16,9 @@ namespace {
 constexpr int kRoundingWarps = 8;
 
 // A warp takes 16 rows of one head.
-template <class T>
+template <class Variant>
 __global__ void __launch_bounds__(32 * kRoundingWarps)
-    round_sums(FloatSums sums, Array result, float factor) {
+    round_sums(const __grid_constant__ Call call, FloatSums sums, Array result, float factor) {
   const int64_t strip = int64_t{blockIdx.x} * kRoundingWarps + warp_index();
   const int64_t head = strip / sums.rows;
   const Origin at{static_cast<int>(head / sums.heads), static_cast<int>(strip % sums.rows * 16),
@@ -30,18 +30,18 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
     LEVATTN_UNROLLED(i, rows.kSize) {
       rows.x[i] = first + i / 8 < sums.columns ? in[first * FloatSums::kSquare + 32 * i] : 0.f;
     }
-    store_rows<T>(result, at, rows, factor, 16 * first);
+    store_gradient<Variant>(call, result, at, rows, factor, 16 * first);
   }
 }
 
-template <class T>
-void launch_rounding(const FloatSums& sums, const Array& result, float factor,
+template <class Variant>
+void launch_rounding(const Call& call, const FloatSums& sums, const Array& result, float factor,
                      cudaStream_t stream) {
   if (!sums.data) return;
   const int64_t strips = int64_t{result.batch} * sums.heads * sums.rows;
-  round_sums<T>
+  round_sums<Variant>
       <<<checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps, 0, stream>>>(
-          sums, result, factor);
+          call, sums, result, factor);
   check(cudaGetLastError(), "launching the rounding of a gradient");
 }
 
@@ -57,57 +57,68 @@ int fastest_block_heads(const Shape& s) {
   return heads;
 }
 
-// Chooses the form, gives sums to the gradients that need them, and returns their bytes.
-size_t carve(Backward& backward, const Shape& s, bool deterministic, void* workspace) {
-  Carver carver(workspace);
+// Chooses the form, and gives sums to the gradients that need them.
+void carve_sums(Carver& carver, const Demand& demand, Gradients& gradients) {
+  const Shape& s = demand.shape;
   const auto take = [&](const Array& array) {
     FloatSums sums = FloatSums::like(array);
     sums.data = carver.take<float>(sums.floats(s.batch));
     return sums;
   };
   const int group = s.heads / s.kv_heads;
-  backward.block_heads = group;
-  if (deterministic || s.head_size > 128 || s.value_size > 128) return 0;
-  backward.block_heads = fastest_block_heads(s);
-  backward.dq_sums = take(like_q(s, nullptr));
-  if (backward.block_heads < group) {
-    backward.dk_sums = take(like_k(s, nullptr));
-    backward.dv_sums = take(like_v(s, nullptr));
+  gradients.block_heads = group;
+  if (demand.deterministic || s.head_size > 128 || s.value_size > 128) return;
+  gradients.block_heads = fastest_block_heads(s);
+  gradients.dq_sums = take(like_q(s, nullptr));
+  if (gradients.block_heads < group) {
+    gradients.dk_sums = take(like_k(s, nullptr));
+    gradients.dv_sums = take(like_v(s, nullptr));
   }
-  return carver.bytes();
+}
+
+// Returns the bytes of the sums, which come first.
+size_t carve(Carver& carver, const Demand& demand, Gradients& gradients) {
+  carve_sums(carver, demand, gradients);
+  const size_t sum_bytes = carver.bytes();
+  gradients.key_lists = carve_key_lists(carver, demand);
+  if (sum_bytes == 0) gradients.query_lists = carve_query_lists(carver, demand);
+  return sum_bytes;
 }
 
 }  // namespace
 
-size_t backward_workspace_bytes(const Shape& shape, bool deterministic) {
-  Backward unused;
-  return carve(unused, shape, deterministic, nullptr);
+size_t backward_bytes(const Demand& demand) {
+  Carver carver(nullptr);
+  Gradients unused;
+  carve(carver, demand, unused);
+  return carver.bytes();
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
               cudaStream_t stream) {
   const Shape& s = call.shape;
-  Backward b{.call = call,
-             .q = like_q(s, call.q),
-             .k = like_k(s, call.k),
-             .v = like_v(s, call.v),
-             .d_out = like_out(s, arrays.d_out),
-             .dq = like_q(s, arrays.dq),
-             .dk = like_k(s, arrays.dk),
-             .dv = like_v(s, arrays.dv),
-             .stats = arrays.stats,
-             .scale = LogitScale::of(call)};
-  if (const size_t bytes = carve(b, s, deterministic, workspace)) {
+  Gradients b{.call = call,
+              .q = like_q(s, call.q),
+              .k = like_k(s, call.k),
+              .v = like_v(s, call.v),
+              .d_out = like_out(s, arrays.d_out),
+              .dq = like_q(s, arrays.dq),
+              .dk = like_k(s, arrays.dk),
+              .dv = like_v(s, arrays.dv),
+              .stats = arrays.stats,
+              .query_factors = arrays.query_factors,
+              .scale = LogitScale::of(call)};
+  Carver carver(workspace);
+  if (const size_t bytes = carve(carver, demand_of(call, deterministic), b)) {
     check(cudaMemsetAsync(workspace, 0, bytes, stream), "clearing the gradients' sums");
   }
   with_variant(call, [&]<class Variant>(Variant) {
-    using T = typename Variant::T;
-    launch_query_stats<T>(s, arrays, stream);
+    launch_query_stats<typename Variant::T>(s, arrays, stream);
     launch_key_gradients(b, stream);
     if (!b.dq_sums.data) launch_query_gradients(b, stream);
-    launch_rounding<T>(b.dq_sums, b.dq, call.scale, stream);
-    launch_rounding<T>(b.dk_sums, b.dk, call.scale, stream);
-    launch_rounding<T>(b.dv_sums, b.dv, call.dropout_gain, stream);
+    launch_rounding<Variant>(call, b.dq_sums, b.dq, call.scale, stream);
+    launch_rounding<Variant>(call, b.dk_sums, b.dk, call.scale, stream);
+    launch_rounding<Variant>(call, b.dv_sums, b.dv, call.dropout_gain, stream);
   });
 }
 

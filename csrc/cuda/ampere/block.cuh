@@ -48,18 +48,24 @@ LEVATTN_INLINE void copy_chunk(uint32_t target, const void* source, bool real = 
                : "memory");
 }
 
-// Starts loading a tile, with zeros past the array's edges. `kThreads` adjacent threads call it.
+// Starts loading a tile, with zeros past the array's size and from position `end` on. `kThreads`
+// adjacent threads call it.
 template <int kThreads, class TileType>
-LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at) {
+LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at, int end) {
   constexpr int kChunks = TileType::kColumns / 8, kRowsAtOnce = kThreads / kChunks;
   const int row = threadIdx.x % kThreads / kChunks, chunk = threadIdx.x % kChunks;
-  const int rows_left = 8 * chunk < array.size ? array.length - at.position - row : 0;
+  const int rows_left = 8 * chunk < array.size ? end - at.position - row : 0;
   const uint16_t* source = array.row({at.batch, at.position + row, at.head}) + 8 * chunk;
   LEVATTN_UNROLLED(i, TileType::kRows / kRowsAtOnce) {
     const int down = i * kRowsAtOnce, swizzled = (chunk ^ (row + down)) % 8;
     copy_chunk(tile.address(chunk / 8, row + down) + 16 * swizzled, source, down < rows_left);
     source += kRowsAtOnce * array.row_stride();
   }
+}
+
+template <int kThreads, class TileType>
+LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at) {
+  load_tile<kThreads>(tile, array, at, array.length);
 }
 
 // After this all loads so far are visible, and no warp still reads what the next ones overwrite.

@@ -20,6 +20,7 @@ struct Params {
   ForwardArrays arrays;
   LogitScale scale;
   SectionOrder order;
+  TileLists lists;
 };
 
 template <class Tiles>
@@ -34,28 +35,26 @@ class Block {
   static constexpr int kStack = Tiles::kStack, kKeys = Tiles::kKeys, kThreads = Tiles::kThreads;
 
  public:
-  LEVATTN_INLINE explicit Block(const Params& params) : p_(params), rows_(p_.call, p_.order) {}
+  LEVATTN_INLINE explicit Block(const Params& params)
+      : p_(params), rows_(p_.call, p_.order, p_.lists) {}
 
   LEVATTN_INLINE void run() {
     auto& shared = shared_memory<Shared<Tiles>>();
     LEVATTN_UNROLLED(m, kStack) softmax_[m].clear(), out_[m].clear();
-    if (!rows_.keys.empty()) {
-      load_tile<kThreads>(shared.q, p_.q, rows_.block);
-      load_tile<kThreads>(shared.k, p_.k, rows_.keys_from(rows_.keys.begin));
-    }
-    for (int key = rows_.keys.begin; key < rows_.keys.end; key += kKeys) {
-      const bool reached = rows_.reach(key);
+    if (rows_.keys.count > 0) load_tile<kThreads>(shared.q, p_.q, rows_.block);
+    rows_.load(shared.k, p_.k, 0);
+    for (int i = 0; i < rows_.keys.count; ++i) {
+      const Stop tile = rows_.tile(i);
+      const bool reached = rows_.reach(tile.position);
       Fragment<kKeys> scores[kStack];
       await_loads();
-      load_tile<kThreads>(shared.v, p_.v, rows_.keys_from(key));
+      rows_.load(shared.v, p_.v, i);
       if (reached) dots<T>(scores, left_operands(shared.q, rows_.first_row), shared.k);
       await_loads();
-      if (key + kKeys < rows_.keys.end) {
-        load_tile<kThreads>(shared.k, p_.k, rows_.keys_from(key + kKeys));
-      }
+      rows_.load(shared.k, p_.k, i + 1);
       if (reached) {
         PackedFragment<T, kKeys> weights[kStack];
-        LEVATTN_UNROLLED(m, kStack) weigh(m, key, scores[m], weights[m]);
+        for_each_index<kStack>([&](auto m) { weigh(m, tile, scores[m], weights[m]); });
         add_weighted(out_, weights, shared.v);
       }
     }
@@ -64,20 +63,17 @@ class Block {
 
  private:
   // There are no registers to keep the scores for a second try, so `try_extend` is of no use.
-  LEVATTN_INLINE void weigh(int m, int key, Fragment<kKeys>& scores,
+  LEVATTN_INLINE void weigh(int m, Stop tile, Fragment<kKeys>& scores,
                             PackedFragment<T, kKeys>& weights) {
     const Call& call = p_.call;
-    if (Variant::kExtras && p_.scale.capped()) p_.scale.cap(scores);
-    rows_.masks[m].apply(scores, key, [&] {
-      return RowIds::of_queries(call, rows_.block.batch, rows_.query(m), rows_.query(m) + 8);
-    });
+    rows_.logits_of(call, p_.scale, m, tile).compute(scores);
     float correction[2];
-    if (softmax_[m].extend(scores, p_.scale.to_logit, weights, correction)) {
+    if (softmax_[m].extend(scores, p_.scale, weights, correction)) {
       out_[m].scale_rows(correction);
     }
     if (Variant::kExtras && call.dropout_seeds) {
       const Dropout dropout(call, rows_.block.batch, rows_.block.head);
-      LEVATTN_UNROLLED(r, 2) dropout.apply(weights, r, rows_.query(m) + 8 * r, key);
+      LEVATTN_UNROLLED(r, 2) dropout.apply(weights, r, rows_.query(m) + 8 * r, tile.position);
     }
   }
 
@@ -87,10 +83,10 @@ class Block {
     const float sink = p_.arrays.sinks ? p_.arrays.sinks[head] * kLog2E : -INFINITY;
     float gain[2];
     LEVATTN_UNROLLED(r, 2) {
-      const auto row = softmax_[m].finish(r, sink);
+      const auto row = softmax_[m].finish(r, sink, p_.scale);
       const int query = rows_.query(m) + 8 * r;
       if (lane_index() % 4 == 0 && query < shape.q_len) {
-        p_.arrays.lse[head * shape.q_len + query] = row.lse;
+        row.template store<Variant>(p_.arrays, head * shape.q_len + query);
       }
       gain[r] = row.gain * p_.call.dropout_gain;
     }
@@ -99,7 +95,7 @@ class Block {
   }
 
   const Params& p_;
-  const QueryRows<Tiles> rows_;
+  const QueryRows<Tiles, Variant> rows_;
   RunningSoftmax<T> softmax_[kStack];
   Fragment<Tiles::kValueSize> out_[kStack];
 };
@@ -111,10 +107,19 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
 
 }  // namespace forward_pass
 
-void forward(const Call& call, const ForwardArrays& arrays, cudaStream_t stream) {
+size_t forward_bytes(const Demand& demand) {
+  using namespace forward_pass;
+  Carver carver(nullptr);
+  with_first_fit<Size64, Size128, Size256>(demand.shape,
+                                           [&](auto tiles) { tiles.carve_lists(carver, demand); });
+  return carver.bytes();
+}
+
+void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream) {
   using namespace forward_pass;
   const Shape& s = call.shape;
   with_first_fit<Size64, Size128, Size256>(s, [&]<class Tiles>(Tiles) {
+    Carver carver(workspace);
     const Params params{.call = call,
                         .q = like_q(s, call.q),
                         .k = like_k(s, call.k),
@@ -122,7 +127,9 @@ void forward(const Call& call, const ForwardArrays& arrays, cudaStream_t stream)
                         .out = like_out(s, arrays.out),
                         .arrays = arrays,
                         .scale = LogitScale::of(call),
-                        .order = query_order(s, Tiles::kRows)};
+                        .order = query_order(s, Tiles::kRows),
+                        .lists = Tiles::carve_lists(carver, demand_of(call))};
+    fill_tile_lists(call, params.lists, stream);
     with_variant(call, [&]<class Variant>(Variant) {
       launch_blocks<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kThreads, params, stream);
     });

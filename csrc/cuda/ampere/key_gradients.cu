@@ -12,24 +12,24 @@ namespace key_pass {
 
 constexpr int kKeys = kBlockKeys, kWarps = kKeys / kWarpRows, kThreads = 32 * kWarps;
 
-enum class Gradients { kAll, kDkAlone, kDvAlone };
+enum class Results { kAll, kDkAlone, kDvAlone };
 
-template <int kSize, Gradients kGradients>
+template <int kSize, Results kResults>
 struct Tiling {
   static constexpr int kHeadSize = kSize, kValueSize = kSize;
   static constexpr int kQueries = 4096 / kSize;  // a dq tile is four squares of 32 x 32
-  static constexpr bool kDk = kGradients != Gradients::kDvAlone;
-  static constexpr bool kDv = kGradients != Gradients::kDkAlone;
-  static constexpr bool kDq = kGradients == Gradients::kAll;
+  static constexpr bool kDk = kResults != Results::kDvAlone;
+  static constexpr bool kDv = kResults != Results::kDkAlone;
+  static constexpr bool kDq = kResults == Results::kAll;
 };
 
-using Size64 = Tiling<64, Gradients::kAll>;
-using Size128 = Tiling<128, Gradients::kAll>;
+using Size64 = Tiling<64, Results::kAll>;
+using Size128 = Tiling<128, Results::kAll>;
 // One gradient fills the registers.
-using Size256Dk = Tiling<256, Gradients::kDkAlone>;
-using Size256Dv = Tiling<256, Gradients::kDvAlone>;
+using Size256Dk = Tiling<256, Results::kDkAlone>;
+using Size256Dv = Tiling<256, Results::kDvAlone>;
 
-struct Params : Backward {
+struct Params : Gradients {
   SectionOrder order;
 };
 
@@ -47,12 +47,12 @@ template <int kSize>
 struct OwnValues {
   Operand squares[kSize / 16];
 
-  LEVATTN_INLINE void load(const Array& v, Origin at) {
+  LEVATTN_INLINE void load(const Array& v, Origin at, int key_end) {
     LEVATTN_UNROLLED(r, 2) {
       const int key = at.position + fragment_row(r);
       const auto* row = reinterpret_cast<const uint32_t*>(v.row({at.batch, key, at.head}));
       LEVATTN_UNROLLED(i, kSize / 8) {
-        const bool real = key < v.length && 8 * i < v.size;
+        const bool real = key < key_end && 8 * i < v.size;
         squares[i / 2].x[i % 2 * 2 + r] = real ? row[4 * i + lane_index() % 4] : 0;
       }
     }
@@ -77,42 +77,48 @@ class Block {
   }
 
   LEVATTN_INLINE void run() {
-    const Plan& plan = p_.call.plan;
     const int kv_len = p_.call.shape.kv_len;
-    const Hull queries =
-        gather_spans(plan.kv_spans + int64_t{keys_.batch} * kv_len, kv_len, keys_.position, kKeys);
-    mask_ = RowMask::read(plan.kv_spans, kv_len, plan.scattered, keys_.batch, key());
+    const Span* spans = p_.call.plan.kv_spans + int64_t{keys_.batch} * kv_len;
+    const Walk queries =
+        Variant::kGeneral && p_.call.mask.data
+            ? Walk::listed(p_.key_lists, keys_.batch, first_head_, keys_.position)
+            : Walk::over(gather_spans(spans, kv_len, keys_.position, kKeys), kQueries, kQueries);
+    mask_ = RowMask::read<false>(p_.call, keys_.batch, key());
     dk_[0].clear();
     dv_[0].clear();
-    if (!queries.empty()) visit(queries);
+    if (queries.count > 0) visit(queries);
     if constexpr (Tiles::kDk) finish(dk_[0], p_.dk, p_.dk_sums, p_.call.scale);
     if constexpr (Tiles::kDv) finish(dv_[0], p_.dv, p_.dv_sums, p_.call.dropout_gain);
   }
 
  private:
   // Last to first, so that under a causal mask neighbouring blocks share their reads in L2.
-  LEVATTN_INLINE void visit(Hull queries) {
-    Origin at{keys_.batch, (queries.end - 1) / kQueries * kQueries, first_head_}, before = at;
-    load_tile<kThreads>(shared_.k, p_.k, keys_);
+  LEVATTN_INLINE void visit(const Walk& queries) {
+    const int key_end = p_.call.plan.rows[keys_.batch].key_end;
+    int index = queries.count - 1;
+    Stop tile = queries.at<Variant>(index, kQueries);
+    Origin at{keys_.batch, tile.position, first_head_}, before = at;
+    load_tile<kThreads>(shared_.k, p_.k, keys_, key_end);
     if (side() == 0) load_queries(0, at);
-    if constexpr (Tiles::kDk) values_.load(p_.v, own_keys());
+    if constexpr (Tiles::kDk) values_.load(p_.v, own_keys(), key_end);
 
     for (int step = 0;; ++step) {
-      const bool done = at.position + kQueries <= queries.begin;
+      const bool done = index < 0, partial = tile.partial;
       Origin next = at;
       if (++next.head == first_head_ + p_.block_heads) {
-        next = {at.batch, at.position - kQueries, first_head_};
+        tile = queries.at<Variant>(max(--index, 0), kQueries);
+        next = {at.batch, tile.position, first_head_};
       }
       await_loads();
       // Half of the warps start on the previous step's dq while the others start the next one's
       // loads, so that the tensor cores do not idle after the barrier. They swap every step.
       if (side() == (step & 1)) {
-        if (next.position + kQueries > queries.begin) load_queries(~step & 1, next);
+        if (index >= 0) load_queries(~step & 1, next);
       } else if constexpr (Tiles::kDq) {
         if (p_.dq_sums.data && step > 0) add_dq(~step & 1, before);
       }
       if (done) return;
-      take_step(step & 1, at);
+      take_step(step & 1, at, partial);
       before = at;
       at = next;
     }
@@ -132,13 +138,13 @@ class Block {
     }
   }
 
-  LEVATTN_INLINE void take_step(int slot, Origin at) {
+  LEVATTN_INLINE void take_step(int slot, Origin at, bool partial) {
     if (!mask_.reaches(at.position, kQueries)) return share_ds(slot, Packed{});
     using Stats = typename ColumnStats<kQueries>::template View<0, 0>;
-    const auto gradient = score_gradient<Variant::kExtras>(
-        p_.call, p_.scale, mask_, at.position,
-        [&] { return TilePlace<false>{at.batch, at.head, key()}; },
-        Stats(shared_.stats[slot], mask_.column));
+    const auto gradient = score_gradient<kQueries>(
+        logits<Variant>(p_.call, p_.scale, mask_, {at.position, partial},
+                        [&] { return KeyPlace::of(at.batch, at.head, key()); }),
+        Stats(shared_.stats[slot], mask_.column), p_.query_factors);
 
     Fragment<kQueries> s[1], dp[1];
     Packed weights[1], ds[1];
@@ -195,7 +201,7 @@ class Block {
   LEVATTN_INLINE void finish(Fragment<kSize>& rows, const Array& array, const FloatSums& sums,
                              float factor) const {
     if (Tiles::kDq && sums.data) return sums.add(own_keys(), rows);
-    store_rows<T>(array, own_keys(), rows, factor);
+    store_gradient<Variant>(p_.call, array, own_keys(), rows, factor);
   }
 
   LEVATTN_INLINE Origin own_keys() const {
@@ -228,13 +234,22 @@ void launch(const Params& params, cudaStream_t stream) {
 
 }  // namespace key_pass
 
-void launch_key_gradients(const Backward& backward, cudaStream_t stream) {
+TileLists carve_key_lists(Carver& carver, const Demand& demand) {
   using namespace key_pass;
-  const Shape& s = backward.call.shape;
-  const int heads = backward.block_heads;
-  const Params params{backward, SectionOrder::within_cache(int64_t{s.batch} * s.heads / heads,
-                                                           ceil_div(s.kv_len, kKeys), 1,
-                                                           heads * streamed_bytes(s))};
+  const Shape& s = demand.shape;
+  return with_first_fit<Size64, Size128, Size256Dk>(s, [&](auto tiles) {
+    return TileLists::carve(carver, demand, false, kKeys, tiles.kQueries, s.heads / s.kv_heads);
+  });
+}
+
+void launch_key_gradients(const Gradients& gradients, cudaStream_t stream) {
+  using namespace key_pass;
+  const Shape& s = gradients.call.shape;
+  const int heads = gradients.block_heads;
+  const Params params{gradients, SectionOrder::within_cache(int64_t{s.batch} * s.heads / heads,
+                                                            ceil_div(s.kv_len, kKeys), 1,
+                                                            heads * streamed_bytes(s))};
+  fill_tile_lists(gradients.call, gradients.key_lists, stream);
   if (fits<Size64>(s)) return launch<Size64>(params, stream);
   if (fits<Size128>(s)) return launch<Size128>(params, stream);
   launch<Size256Dk>(params, stream);

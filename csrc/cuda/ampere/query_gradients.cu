@@ -12,7 +12,7 @@ struct Size64 : QueryTiling<QuerySizes{.size = 64, .warps = 4, .stack = 2, .keys
 struct Size128 : QueryTiling<QuerySizes{.size = 128, .warps = 4, .stack = 2, .keys = 32}> {};
 struct Size256 : QueryTiling<QuerySizes{.size = 256, .warps = 4, .stack = 1, .keys = 32}> {};
 
-struct Params : Backward {
+struct Params : Gradients {
   SectionOrder order;
 };
 
@@ -27,12 +27,12 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
   using T = typename Variant::T;
   constexpr int kStack = Tiles::kStack, kKeys = Tiles::kKeys, kThreads = Tiles::kThreads;
   auto& shared = shared_memory<Shared<Tiles>>();
-  const QueryRows<Tiles> rows(p.call, p.order);
+  const QueryRows<Tiles, Variant> rows(p.call, p.order, p.query_lists);
   const Origin block = rows.block;
-  if (!rows.keys.empty()) {
+  if (rows.keys.count > 0) {
     load_tile<kThreads>(shared.q, p.q, block);
     load_tile<kThreads>(shared.d_out, p.d_out, block);
-    load_tile<kThreads>(shared.v, p.v, rows.keys_from(rows.keys.begin));
+    rows.load(shared.v, p.v, 0);
   }
   RowStats stats[kStack];
   Fragment<Tiles::kHeadSize> dq[kStack] = {};
@@ -40,42 +40,45 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
     stats[m] = RowStats::read(p.stats, p.call.shape, block.batch, block.head, rows.query(m));
   }
 
-  for (int key = rows.keys.begin; key < rows.keys.end; key += kKeys) {
-    const bool reached = rows.reach(key);
+  for (int i = 0; i < rows.keys.count; ++i) {
+    const Stop tile = rows.tile(i);
+    const bool reached = rows.reach(tile.position);
     Fragment<kKeys> s[kStack], dp[kStack];
     await_loads();
-    load_tile<kThreads>(shared.k, p.k, rows.keys_from(key));
+    rows.load(shared.k, p.k, i);
     if (reached) dots<T>(dp, left_operands(shared.d_out, rows.first_row), shared.v);
     await_loads();
-    if (key + kKeys < rows.keys.end)
-      load_tile<kThreads>(shared.v, p.v, rows.keys_from(key + kKeys));
+    rows.load(shared.v, p.v, i + 1);
     if (!reached) continue;
 
     dots<T>(s, left_operands(shared.q, rows.first_row), shared.k);
     PackedFragment<T, kKeys> ds[kStack];
-    const auto differentiate = [&]<int m>(std::integral_constant<int, m>) {
-      const auto place = [&] { return TilePlace<true>{block.batch, block.head, rows.query(m)}; };
-      score_gradient<Variant::kExtras>(p.call, p.scale, rows.masks[m], key, place, stats[m])
+    for_each_index<kStack>([&](auto m) {
+      score_gradient<kKeys>(rows.logits_of(p.call, p.scale, m, tile), stats[m], p.query_factors)
           .compute(s[m], dp[m], [] {});
       ds[m].pack(dp[m].x);
-    };
-    // Spelt out, because the compiler will not unroll a loop over this.
-    static_assert(kStack <= 2);
-    differentiate(std::integral_constant<int, 0>{});
-    if constexpr (kStack == 2) differentiate(std::integral_constant<int, 1>{});
+    });
     add_weighted(dq, ds, shared.k);
   }
-  LEVATTN_UNROLLED(m, kStack) store_rows<T>(p.dq, rows.fragment(m), dq[m], p.call.scale);
+  LEVATTN_UNROLLED(m, kStack)
+  store_gradient<Variant>(p.call, p.dq, rows.fragment(m), dq[m], p.call.scale);
 }
 
 }  // namespace query_pass
 
-void launch_query_gradients(const Backward& backward, cudaStream_t stream) {
+TileLists carve_query_lists(Carver& carver, const Demand& demand) {
   using namespace query_pass;
-  const Shape& s = backward.call.shape;
+  return with_first_fit<Size64, Size128, Size256>(
+      demand.shape, [&](auto tiles) { return tiles.carve_lists(carver, demand); });
+}
+
+void launch_query_gradients(const Gradients& gradients, cudaStream_t stream) {
+  using namespace query_pass;
+  const Shape& s = gradients.call.shape;
+  fill_tile_lists(gradients.call, gradients.query_lists, stream);
   with_first_fit<Size64, Size128, Size256>(s, [&]<class Tiles>(Tiles) {
-    const Params params{backward, query_order(s, Tiles::kRows)};
-    with_variant(backward.call, [&]<class Variant>(Variant) {
+    const Params params{gradients, query_order(s, Tiles::kRows)};
+    with_variant(gradients.call, [&]<class Variant>(Variant) {
       launch_blocks<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kThreads, params, stream);
     });
   });

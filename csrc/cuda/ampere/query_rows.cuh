@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ampere/block.cuh"
-#include "cuda/attention/mask.cuh"
+#include "cuda/attention/logits.cuh"
 
 namespace levattn::cuda::ampere {
 
@@ -20,27 +20,31 @@ struct QueryTiling {
   static constexpr int kRows = kSizes.warps * kStack * kWarpRows, kKeys = kSizes.keys;
   using Queries = Tile<kRows, kHeadSize>;
   using Keys = Tile<kKeys, kHeadSize>;
+
+  static TileLists carve_lists(Carver& carver, const Demand& demand) {
+    return TileLists::carve(carver, demand, true, kRows, kKeys, 1);
+  }
 };
 
-template <class Tiles>
+template <class Tiles, class Variant>
 struct QueryRows {
   Origin block;
   int key_head, first_row;  // the warp's, within the tile
-  Hull keys;
+  Walk keys;
+  int key_end;
   RowMask masks[Tiles::kStack];
 
-  LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order)
+  LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order, const TileLists& lists)
       : block(own_queries(order, call.shape.heads, Tiles::kRows)),
         key_head(block.head / (call.shape.heads / call.shape.kv_heads)),
         first_row(warp_index() * Tiles::kStack * kWarpRows) {
-    const Plan& plan = call.plan;
     const int q_len = call.shape.q_len;
-    keys = gather_spans(plan.q_spans + int64_t{block.batch} * q_len, q_len, block.position,
-                        Tiles::kRows);
-    if (keys.empty()) keys = {0, 0};
-    LEVATTN_UNROLLED(m, Tiles::kStack) {
-      masks[m] = RowMask::read(plan.q_spans, q_len, plan.scattered, block.batch, query(m));
-    }
+    const Span* spans = call.plan.q_spans + int64_t{block.batch} * q_len;
+    keys = Variant::kGeneral && call.mask.data
+               ? Walk::listed(lists, block.batch, block.head, block.position)
+               : Walk::over(gather_spans(spans, q_len, block.position, Tiles::kRows), Tiles::kKeys);
+    key_end = call.plan.rows[block.batch].key_end;
+    LEVATTN_UNROLLED(m, Tiles::kStack) masks[m] = RowMask::read<true>(call, block.batch, query(m));
   }
 
   // Where fragment m starts, and this thread's first query in it.
@@ -48,7 +52,19 @@ struct QueryRows {
     return {block.batch, block.position + first_row + m * kWarpRows, block.head};
   }
   LEVATTN_INLINE int query(int m) const { return fragment(m).position + fragment_row(0); }
-  LEVATTN_INLINE Origin keys_from(int key) const { return {block.batch, key, key_head}; }
+  LEVATTN_INLINE Stop tile(int index) const { return keys.at<Variant>(index, Tiles::kKeys); }
+
+  // Starts loading a tile of k or v, if the walk has it.
+  LEVATTN_INLINE void load(typename Tiles::Keys& target, const Array& array, int index) const {
+    if (index >= keys.count) return;
+    load_tile<Tiles::kThreads>(target, array, {block.batch, tile(index).position, key_head},
+                               key_end);
+  }
+
+  LEVATTN_INLINE auto logits_of(const Call& call, const LogitScale& scale, int m, Stop tile) const {
+    return logits<Variant>(call, scale, masks[m], tile,
+                           [=, this] { return QueryPlace::of(block.batch, block.head, query(m)); });
+  }
 
   // Whether the warp has any work in this tile of keys.
   LEVATTN_INLINE bool reach(int key) const {

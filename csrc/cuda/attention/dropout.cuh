@@ -1,4 +1,4 @@
-// Which attention weights dropout keeps: the same function as `levattn.dropout.keep`.
+// Which attention weights dropout keeps: the same function as `levattn.problem.dropout.keep`.
 #pragma once
 
 #include "call.h"

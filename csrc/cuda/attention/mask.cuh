@@ -4,8 +4,7 @@
 
 #include <climits>
 
-#include "call.h"
-#include "cuda/primitives/fragment.cuh"
+#include "cuda/attention/place.cuh"
 
 namespace levattn::cuda {
 
@@ -41,35 +40,22 @@ LEVATTN_INLINE Hull gather_spans(const Span* row, int length, int first, int cou
   return hull;
 }
 
-// The ids of one batch row, and where a thread's two rows are in it.
-struct RowIds {
-  const int *of_rows, *of_columns;
-  int row[2];
-
-  static LEVATTN_INLINE RowIds of_queries(const Call& call, int64_t batch, int first, int second) {
-    return {call.plan.q_ids + batch * call.shape.q_len,
-            call.plan.kv_ids + batch * call.shape.kv_len,
-            {first, second}};
-  }
-  static LEVATTN_INLINE RowIds of_keys(const Call& call, int64_t batch, int first, int second) {
-    const RowIds ids = of_queries(call, batch, first, second);
-    return {ids.of_columns, ids.of_rows, {first, second}};
-  }
-};
-
 // What a thread's two rows can see.
 struct RowMask {
   Span span[2];
-  bool scattered;
+  bool inexact;  // the spans include pairs that are hidden
   // The thread's first column. It goes through a shuffle so that it keeps a register: ptxas would
   // otherwise read the thread's number again, which queues behind the tensor cores' traffic.
   int column = __shfl_sync(kAllLanes, fragment_column(0), lane_index());
 
-  // For the rows `first` and `first + 8` of spans that are [batch, length].
-  static LEVATTN_INLINE RowMask read(const Span* spans, int length, const int* scattered,
-                                     int64_t batch, int first) {
+  // For the rows `first` and `first + 8`.
+  template <bool kRowsAreQueries>
+  static LEVATTN_INLINE RowMask read(const Call& call, int64_t batch, int first) {
+    const Span* spans = kRowsAreQueries ? call.plan.q_spans : call.plan.kv_spans;
+    const int length = kRowsAreQueries ? call.shape.q_len : call.shape.kv_len;
+    const RowPlan& plan = call.plan.rows[batch];
     const auto span = [&](int row) { return row < length ? spans[batch * length + row] : Span{}; };
-    return {{span(first), span(first + 8)}, scattered[batch] != 0};
+    return {{span(first), span(first + 8)}, (kRowsAreQueries ? plan.scattered : plan.loose) != 0};
   }
 
   // Whether any row of the warp may see some of these columns.
@@ -79,13 +65,13 @@ struct RowMask {
   }
 
   // Sets the hidden scores of the tile that starts at column `first` to -infinity. Interior tiles
-  // cost one vote. `locate_ids()` gives the RowIds; it is called only for scattered ids, so that
-  // they hold no registers otherwise.
-  template <int kWidth, class LocateIds>
-  LEVATTN_INLINE void apply(Fragment<kWidth>& scores, int first, LocateIds locate_ids) const {
+  // cost one vote. `locate()` gives the Place.
+  template <int kWidth, class Locate>
+  LEVATTN_INLINE void apply(Fragment<kWidth>& scores, const Call& call, int first,
+                            Locate locate) const {
     const bool cut =
         max(span[0].begin, span[1].begin) > first || min(span[0].end, span[1].end) < first + kWidth;
-    if (!__any_sync(kAllLanes, cut || scattered)) return;
+    if (!__any_sync(kAllLanes, cut || inexact)) return;
 
     // One bit a column: the compiler moves seven bits into predicates with one instruction, so a
     // score costs one select where two comparisons would make it three.
@@ -94,9 +80,9 @@ struct RowMask {
       visible[r] = columns_before<kWidth>(span[r].end - first) &
                    ~columns_before<kWidth>(span[r].begin - first);
     }
-    if (scattered) {
-      const RowIds ids = locate_ids();
-      LEVATTN_UNROLLED(r, 2) visible[r] = same_id(visible[r], ids, ids.row[r], first);
+    if (inexact) {
+      const auto place = locate();
+      LEVATTN_UNROLLED(r, 2) visible[r] = confirm(visible[r], call, place, r, first);
     }
     LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, scores.kColumns) {
       if (!(visible[r] & (1u << c))) scores(r, c) = -INFINITY;
@@ -112,16 +98,27 @@ struct RowMask {
     return __funnelshift_lc(kAllLanes, 0, reach / 8 * 2 + min(reach % 8, 2));
   }
 
-  // Reads only positions inside a span, which are all in bounds.
-  static LEVATTN_INLINE uint32_t same_id(uint32_t candidates, const RowIds& ids, int row,
-                                         int first) {
-    uint32_t same = 0;
+  // Tests the candidates one by one. They lie inside a span, so every read is in bounds.
+  template <class PlaceType>
+  static LEVATTN_INLINE uint32_t confirm(uint32_t candidates, const Call& call,
+                                         const PlaceType& place, int r, int first) {
+    const Plan& plan = call.plan;
+    const int64_t batch = place.batch;
+    uint32_t confirmed = 0;
 #pragma unroll 1
     for (; candidates; candidates &= candidates - 1) {
-      const int c = __ffs(candidates) - 1;
-      same |= uint32_t{ids.of_columns[first + fragment_column(c)] == ids.of_rows[row]} << c;
+      const int c = __ffs(candidates) - 1, column = first + fragment_column(c);
+      const int key = place.key(r, column);
+      const int64_t query = batch * call.shape.q_len + place.query(r, column);
+      bool visible = true;
+      if constexpr (!PlaceType::kRowsAreQueries) {
+        const Span keys = plan.q_spans[query];
+        visible = keys.begin <= key && key < keys.end;
+      }
+      if (plan.q_ids) visible &= plan.q_ids[query] == plan.kv_ids[batch * call.shape.kv_len + key];
+      confirmed |= uint32_t{visible} << c;
     }
-    return same;
+    return confirmed;
   }
 };
 

@@ -1,14 +1,23 @@
-// Turns a band and segment ids into spans.
+// Narrows the queries' spans to their documents, and transposes them into spans for the keys.
 //
 // Ids may be any integers in any order, so each batch row gets a hash table from an id to its first
 // and last position. Only the two ends of a run touch the table, which keeps the atomics few.
+//
+// A key's span runs from the first query whose span ends after the key to the last whose span
+// begins at or before it. Running extremes of the ends and the begins make both a binary search.
+// The span holds exactly the queries that see the key if the spans rise with the query.
+#include <cub/block/block_scan.cuh>
+
 #include "cuda/launch.h"
+#include "cuda/primitives/carver.h"
+#include "cuda/primitives/fragment.cuh"
 #include "cuda/primitives/host.cuh"
 
 namespace levattn::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kChunk = 1024;  // queries that one block scans
+constexpr int kWriters = 256;
 
 // Every field starts at zero and only grows, so a memset clears the table.
 struct Document {
@@ -49,21 +58,66 @@ struct Row {
   }
 };
 
-struct Token {
-  int batch, index, side, position;
+struct Workspace {
+  int chunks;
+  int* scattered;  // [batch]
+  Document* tables;
+  size_t cleared_bytes;  // those two, which are zero when the kernels begin
+  // [batch, q_len]. Within its chunk, the least begin from a query on and the greatest end up to
+  // it.
+  Span* extremes;
+  Span* hulls;  // [batch, chunks]
+  size_t bytes;
 
-  __device__ explicit Token(const PlanArrays& a) {
-    const int blocks = ceil_div(a.q_len + a.kv_len, kThreads);
-    batch = blockIdx.x / blocks;
-    index = blockIdx.x % blocks * kThreads + threadIdx.x;
+  Workspace(const Shape& s, bool packed, void* memory) : chunks(ceil_div(s.q_len, kChunk)) {
+    Carver carver(memory);
+    const int64_t packed_rows = packed ? s.batch : 0;
+    scattered = carver.take<int>(packed_rows);
+    tables = carver.take<Document>(packed_rows * Row::capacity(s.q_len, s.kv_len));
+    cleared_bytes = carver.bytes();
+    extremes = carver.take<Span>(int64_t{s.batch} * s.q_len);
+    hulls = carver.take<Span>(int64_t{s.batch} * chunks);
+    bytes = carver.bytes();
+  }
+};
+
+struct Token {
+  int64_t batch;
+  int index, side, position;
+
+  __device__ Token(const PlanArrays& a, int blocks_per_row) {
+    batch = blockIdx.x / blocks_per_row;
+    index = blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x;
     side = index >= a.q_len;
     position = side ? index - a.q_len : index;
   }
 };
 
-__global__ void record_runs(PlanArrays a, Document* tables, int* scattered) {
-  const Token token(a);
-  const Row row(a, tables, token.batch);
+constexpr Span kNothing{INT_MAX, 0};  // changes no hull
+
+__device__ Span hull(Span a, Span b) { return {min(a.begin, b.begin), max(a.end, b.end)}; }
+
+__device__ Span given_span(const PlanArrays& a, int64_t batch, int query) {
+  if (query >= a.q_len) return Span{kNothing};
+  const Span given = a.spans[batch * a.q_len + query];
+  const Span span{max(given.begin, 0), min(given.end, a.kv_len)};
+  return span.begin < span.end ? span : Span{kNothing};
+}
+
+// One scan runs up the ends and down the begins.
+__device__ void scan_chunk(const PlanArrays& a, const Workspace& work, int64_t batch, int chunk) {
+  using Scan = cub::BlockScan<Span, kChunk, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  const int up = chunk * kChunk + threadIdx.x, down = (chunk + 1) * kChunk - 1 - threadIdx.x;
+  Span running{given_span(a, batch, down).begin, given_span(a, batch, up).end};
+  Scan(storage).InclusiveScan(running, running, [](Span x, Span y) { return hull(x, y); });
+  Span* extremes = work.extremes + batch * a.q_len;
+  if (up < a.q_len) extremes[up].end = running.end;
+  if (down < a.q_len) extremes[down].begin = running.begin;
+  if (threadIdx.x == kChunk - 1) work.hulls[batch * work.chunks + chunk] = running;
+}
+
+__device__ void record_run(const Row& row, const Token& token, int& scattered) {
   const int length = row.length(token.side);
   if (token.position >= length) return;
   const int id = row.id(token.index);
@@ -74,47 +128,97 @@ __global__ void record_runs(PlanArrays a, Document* tables, int* scattered) {
   Document& document = row.find<true>(token.index);
   if (closes) atomicMax(&document.end[token.side], token.position + 1);
   if (opens && atomicMax(&document.from_end[token.side], length - token.position) != 0) {
-    scattered[token.batch] = 1;
+    scattered = 1;
   }
 }
 
-__global__ void write_spans(PlanArrays a, Document* tables, const int* scattered) {
-  const Token token(a);
-  const Row row(a, tables, token.batch);
-  if (token.position >= row.length(token.side)) return;
-  if (token.index == 0) a.scattered[token.batch] = a.q_ids ? scattered[token.batch] : 0;
+__global__ void __launch_bounds__(kChunk) survey(PlanArrays a, Workspace work, int blocks_per_row) {
+  const Token token(a, blocks_per_row);
+  if (token.index == 0) a.rows[token.batch] = {};
+  if (token.index / kChunk < work.chunks) scan_chunk(a, work, token.batch, token.index / kChunk);
+  if (a.q_ids) record_run(Row(a, work.tables, token.batch), token, work.scattered[token.batch]);
+}
 
-  const int other = 1 - token.side;
-  const int64_t low = a.band[2 * token.batch], high = a.band[2 * token.batch + 1];
-  int64_t begin = max(token.position + (token.side ? -high : low), int64_t{0});
-  int64_t end = min(token.position + (token.side ? -low : high) + 1, int64_t{row.length(other)});
-  if (a.q_ids) {
-    const Document& document = row.find<false>(token.index);
-    begin = max(begin, int64_t{row.length(other) - document.from_end[other]});
-    end = min(end, int64_t{document.end[other]});
+// The keys whose spans will include this query.
+__device__ Span claiming_keys(const PlanArrays& a, const Workspace& work, int64_t batch,
+                              int query) {
+  Span keys = work.extremes[batch * a.q_len + query];
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+    const Span other = work.hulls[batch * work.chunks + chunk];
+    if (chunk < query / kChunk) keys.end = max(keys.end, other.end);
+    if (chunk > query / kChunk) keys.begin = min(keys.begin, other.begin);
   }
+  return keys;
+}
+
+__device__ Span queries_of(const PlanArrays& a, const Workspace& work, int64_t batch, int key) {
+  int first_chunk = INT_MAX, last_chunk = -1;
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
+    const Span keys = work.hulls[batch * work.chunks + chunk];
+    if (keys.end > key) first_chunk = min(first_chunk, chunk);
+    if (keys.begin <= key) last_chunk = chunk;
+  }
+  if (first_chunk > last_chunk) return {};
+  // Both searches step together, so that their loads overlap.
+  const Span* extremes = work.extremes + batch * a.q_len;
+  int first = first_chunk * kChunk, last = last_chunk * kChunk;
+  for (int step = kChunk / 2; step > 0; step /= 2) {
+    const int end = extremes[min(first + step - 1, a.q_len - 1)].end;
+    const int begin = extremes[min(last + step, a.q_len - 1)].begin;
+    if (end <= key) first += step;
+    if (begin <= key && last + step < a.q_len) last += step;
+  }
+  return {first, last + 1};
+}
+
+// Returns the token's span.
+__device__ Span write_span(const PlanArrays& a, const Workspace& work, const Token& token) {
+  const Row row(a, work.tables, token.batch);
+  if (token.position >= row.length(token.side)) return {};
+  Span span = token.side ? queries_of(a, work, token.batch, token.position)
+                         : given_span(a, token.batch, token.position);
+  if (!token.side) {
+    const Span claimed = claiming_keys(a, work, token.batch, token.position);
+    if (claimed.begin < claimed.end && (claimed.begin < span.begin || claimed.end > span.end)) {
+      a.rows[token.batch].loose = 1;
+    }
+  }
+  if (a.q_ids) {
+    const int other = 1 - token.side;
+    const Document& document = row.find<false>(token.index);
+    span = {max(span.begin, row.length(other) - document.from_end[other]),
+            min(span.end, document.end[other])};
+  }
+  if (span.begin >= span.end) span = {};
   Span* spans = token.side ? a.kv_spans : a.q_spans;
-  spans[int64_t{token.batch} * row.length(token.side) + token.position] =
-      begin < end ? Span{static_cast<int>(begin), static_cast<int>(end)} : Span{0, 0};
+  return spans[token.batch * row.length(token.side) + token.position] = span;
+}
+
+__global__ void write_spans(PlanArrays a, Workspace work, int blocks_per_row) {
+  const Token token(a, blocks_per_row);
+  RowPlan& row = a.rows[token.batch];
+  if (token.index == 0 && a.q_ids && work.scattered[token.batch]) row.scattered = row.loose = 1;
+  const Span span = write_span(a, work, token);
+  const int key_end = __reduce_max_sync(kAllLanes, token.side ? 0 : span.end);
+  if (lane_index() == 0 && key_end > 0) atomicMax(&row.key_end, key_end);
 }
 
 }  // namespace
 
-size_t plan_workspace_bytes(int batch, int q_len, int kv_len) {
-  return batch * (sizeof(int) + Row::capacity(q_len, kv_len) * sizeof(Document));
+size_t plan_workspace_bytes(const Demand& demand) {
+  return Workspace(demand.shape, demand.packed, nullptr).bytes;
 }
 
 void plan(const PlanArrays& a, void* workspace, cudaStream_t stream) {
-  const int blocks = checked_count(int64_t{a.batch} * ceil_div(a.q_len + a.kv_len, kThreads));
-  // The flags are gathered in the workspace so that one memset clears them with the tables.
-  int* scattered = static_cast<int*>(workspace);
-  auto* tables = reinterpret_cast<Document*>(scattered + a.batch);
+  const Workspace work({a.batch, a.q_len, a.kv_len}, a.q_ids, workspace);
   if (a.q_ids) {
-    check(cudaMemsetAsync(workspace, 0, plan_workspace_bytes(a.batch, a.q_len, a.kv_len), stream),
-          "clearing the document table");
-    record_runs<<<blocks, kThreads, 0, stream>>>(a, tables, scattered);
+    check(cudaMemsetAsync(workspace, 0, work.cleared_bytes, stream), "clearing the document table");
   }
-  write_spans<<<blocks, kThreads, 0, stream>>>(a, tables, scattered);
+  const int tokens = a.q_len + a.kv_len;
+  const int surveyors = a.q_ids ? ceil_div(tokens, kChunk) : work.chunks;
+  const int writers = ceil_div(tokens, kWriters);
+  survey<<<checked_count(int64_t{a.batch} * surveyors), kChunk, 0, stream>>>(a, work, surveyors);
+  write_spans<<<checked_count(int64_t{a.batch} * writers), kWriters, 0, stream>>>(a, work, writers);
   check(cudaGetLastError(), "launching the mask plan");
 }
 

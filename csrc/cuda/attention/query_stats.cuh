@@ -58,6 +58,7 @@ class QueryStats {
     float* stats =
         arrays_.stats + stats_offset(shape_, batch, first_head + lane) + stats_place(position);
     stats[0] = real ? arrays_.lse[row * shape_.q_len + position] : INFINITY;
+    if (real && arrays_.d_lse) delta -= arrays_.d_lse[row * shape_.q_len + position];
     stats[padded_length(shape_.q_len)] = delta;
   }
 

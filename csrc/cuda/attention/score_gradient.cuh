@@ -2,9 +2,8 @@
 #pragma once
 
 #include "cuda/attention/dropout.cuh"
-#include "cuda/attention/mask.cuh"
+#include "cuda/attention/logits.cuh"
 #include "cuda/attention/query_stats.cuh"
-#include "cuda/attention/softmax.cuh"
 
 namespace levattn::cuda {
 
@@ -58,54 +57,69 @@ struct RowStats {
   LEVATTN_INLINE float delta(int r, int) const { return delta_of[r]; }
 };
 
-// Where a thread's part of a tile lies. Its second row is 8 after the first.
-template <bool kRowsAreQueries>
-struct TilePlace {
-  int batch, head, row;
-
-  LEVATTN_INLINE RowIds ids(const Call& call) const {
-    return kRowsAreQueries ? RowIds::of_queries(call, batch, row, row + 8)
-                           : RowIds::of_keys(call, batch, row, row + 8);
-  }
-
-  // A bit for each of row r's columns that dropout keeps. The loop stays rolled: it is long, and
-  // unrolled it would spill the registers of kernels that only cap.
-  LEVATTN_INLINE uint32_t kept(const Call& call, int r, int first_column, int columns) const {
-    const Dropout dropout(call, batch, head);
-    uint32_t bits = 0;
-#pragma unroll 4
-    for (int c = 0; c < columns; ++c) {
-      const int own = row + 8 * r, other = first_column + fragment_column(c);
-      bits |= uint32_t{kRowsAreQueries ? dropout.keeps(own, other) : dropout.keeps(other, own)}
-              << c;
+// A thread's part of `BackwardArrays::query_factors`, which may be null.
+template <int kWidth, bool kRowsAreQueries>
+class QueryFactors {
+ public:
+  LEVATTN_INLINE QueryFactors(const uint16_t* all, const Shape& shape,
+                              const Place<kRowsAreQueries>& place, int first_column)
+      : present_(all) {
+    if (!all) return;
+    const uint16_t* line = all + place.head_index(shape, 0) * padded_length(shape.q_len);
+    if constexpr (kRowsAreQueries) {
+      pairs_[0] = line[place.row[0]] | line[place.row[1]] << 16;
+    } else {
+      const auto* pairs =
+          reinterpret_cast<const uint32_t*>(line + first_column + fragment_column(0));
+      LEVATTN_UNROLLED(i, kPairs) pairs_[i] = __ldg(pairs + 4 * i);
     }
-    return bits;
   }
+
+  LEVATTN_INLINE void multiply(Fragment<kWidth>& x) const {
+    if (!present_) return;
+    LEVATTN_UNROLLED(c, x.kColumns) LEVATTN_UNROLLED(r, 2) {
+      const float2 pair = unpack_pair<__nv_bfloat16>(pairs_[kRowsAreQueries ? 0 : c / 2]);
+      x(r, c) *= (kRowsAreQueries ? r : c % 2) ? pair.y : pair.x;
+    }
+  }
+
+ private:
+  static constexpr int kPairs = kRowsAreQueries ? 1 : kWidth / 8;
+  const bool present_;
+  uint32_t pairs_[kPairs];
 };
 
+// Make it before the products are awaited, so that its loads are under way by then.
+//
 // Neither result has the constant factors, which the caller applies once to its sums: the scale
 // for the scores' gradient and dropout's gain for the weights.
-template <bool kExtras, class Place, class Stats>
-struct ScoreGradient {
-  const Call& call;
-  const LogitScale& scale;
-  const RowMask& mask;
-  const int first_column;
-  const Place place;  // gives a TilePlace, which only dropout and scattered ids need
-  const Stats stats;
+template <int kWidth, class Variant, class Locate, class Stats>
+class ScoreGradient {
+  using Scores = Fragment<kWidth>;
+  using PlaceType = std::invoke_result_t<Locate>;
+
+ public:
+  LEVATTN_INLINE ScoreGradient(const Logits<Variant, Locate>& logits, const Stats& stats,
+                               const uint16_t* query_factors)
+      : logits_(logits),
+        stats_(stats),
+        factors_(Variant::kScalable ? query_factors : nullptr, logits.call.shape, logits.locate(),
+                 logits.tile.position) {}
 
   // `s` becomes the weights and `dp` the gradient. `await_dp()` is called as late as possible.
-  template <class Scores, class AwaitDp>
+  template <class AwaitDp>
   LEVATTN_INLINE void compute(Scores& s, Scores& dp, AwaitDp await_dp) const {
-    if constexpr (kExtras) {
-      if (scale.capped()) scale.cap(s);
+    factors_.multiply(s);
+    logits_.shape(s);
+    if constexpr (Variant::kExtras) {
       uint32_t kept[2];
-      draw(kept, s.kColumns);
+      draw(kept);
       await_dp();
-      drop(dp, kept, call.dropout_gain);
+      drop(dp, kept, logits_.call.dropout_gain);
       subtract_delta(dp);
       // The cap's slope, taken before the mask and the exponential overwrite the tanh.
-      if (scale.capped()) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
+      if (logits_.scale.capped) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
+      factors_.multiply(dp);
       exponentiate(s);
       LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= s.x[i];
       drop(s, kept, 1.f);
@@ -117,52 +131,63 @@ struct ScoreGradient {
     }
   }
 
-  template <class Scores>
   LEVATTN_INLINE void compute_weights(Scores& s) const {
-    if (kExtras && scale.capped()) scale.cap(s);
+    factors_.multiply(s);
+    logits_.shape(s);
     exponentiate(s);
-    if constexpr (kExtras) {
+    if constexpr (Variant::kExtras) {
       uint32_t kept[2];
-      draw(kept, s.kColumns);
+      draw(kept);
       drop(s, kept, 1.f);
     }
   }
 
  private:
-  template <class Scores>
   LEVATTN_INLINE void exponentiate(Scores& s) const {
-    mask.apply(s, first_column, [&] { return place().ids(call); });
+    logits_.hide(s);
     LEVATTN_UNROLLED(c, s.kColumns) LEVATTN_UNROLLED(r, 2) {
-      s(r, c) = fast_exp2(fmaf(s(r, c), scale.to_logit, -stats.lse(r, c)));
+      s(r, c) = fast_exp2(fmaf(s(r, c), logits_.scale.to_logit, -stats_.lse(r, c)));
     }
   }
 
-  template <class Scores>
   LEVATTN_INLINE void subtract_delta(Scores& dp) const {
-    LEVATTN_UNROLLED(c, dp.kColumns) LEVATTN_UNROLLED(r, 2) dp(r, c) -= stats.delta(r, c);
+    LEVATTN_UNROLLED(c, dp.kColumns) LEVATTN_UNROLLED(r, 2) dp(r, c) -= stats_.delta(r, c);
   }
 
-  LEVATTN_INLINE void draw(uint32_t (&kept)[2], int columns) const {
-    LEVATTN_UNROLLED(r, 2)
-    kept[r] = call.dropout_seeds ? place().kept(call, r, first_column, columns) : 0;
+  LEVATTN_INLINE void draw(uint32_t (&kept)[2]) const {
+    LEVATTN_UNROLLED(r, 2) kept[r] = logits_.call.dropout_seeds ? kept_in_row(r) : 0;
   }
 
-  template <class Scores>
+  // A bit for each of row r's columns that dropout keeps. The loop stays rolled: it is long, and
+  // unrolled it would spill the registers of kernels that only cap.
+  LEVATTN_INLINE uint32_t kept_in_row(int r) const {
+    const PlaceType place = logits_.locate();
+    const Dropout dropout(logits_.call, place.batch, place.head[r]);
+    uint32_t bits = 0;
+#pragma unroll 4
+    for (int c = 0; c < Scores::kColumns; ++c) {
+      const int column = logits_.tile.position + fragment_column(c);
+      bits |= uint32_t{dropout.keeps(place.query(r, column), place.key(r, column))} << c;
+    }
+    return bits;
+  }
+
   LEVATTN_INLINE void drop(Scores& x, const uint32_t (&kept)[2], float gain) const {
-    if (!call.dropout_seeds) return;
+    if (!logits_.call.dropout_seeds) return;
     LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, x.kColumns) {
       x(r, c) = kept[r] & (1u << c) ? x(r, c) * gain : 0.f;
     }
   }
+
+  const Logits<Variant, Locate> logits_;
+  const Stats stats_;
+  const QueryFactors<kWidth, PlaceType::kRowsAreQueries> factors_;
 };
 
-template <bool kExtras, class Place, class Stats>
-LEVATTN_INLINE ScoreGradient<kExtras, Place, Stats> score_gradient(const Call& call,
-                                                                   const LogitScale& scale,
-                                                                   const RowMask& mask,
-                                                                   int first_column, Place place,
-                                                                   Stats stats) {
-  return {call, scale, mask, first_column, place, stats};
+template <int kWidth, class Variant, class Locate, class Stats>
+LEVATTN_INLINE ScoreGradient<kWidth, Variant, Locate, Stats> score_gradient(
+    const Logits<Variant, Locate>& logits, const Stats& stats, const uint16_t* query_factors) {
+  return {logits, stats, query_factors};
 }
 
 }  // namespace levattn::cuda

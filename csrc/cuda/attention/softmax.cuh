@@ -1,37 +1,31 @@
 // The running softmax of the forward pass, in base 2.
 #pragma once
 
-#include "call.h"
-#include "cuda/primitives/fragment.cuh"
+#include <cfloat>
+
+#include "cuda/attention/logits.cuh"
 
 namespace levattn::cuda {
-
-// How a raw product q.k becomes a base-2 logit: `to_logit * x`, where x is the product itself or,
-// with a soft cap, `tanh(to_tanh * product)`.
-struct LogitScale {
-  float to_tanh, to_logit;
-
-  static LogitScale of(const Call& call) {
-    if (call.soft_cap > 0) return {call.scale / call.soft_cap, call.soft_cap * kLog2E};
-    return {0.f, call.scale * kLog2E};
-  }
-  LEVATTN_INLINE bool capped() const { return to_tanh != 0.f; }
-
-  template <int kWidth>
-  LEVATTN_INLINE void cap(Fragment<kWidth>& products) const {
-    LEVATTN_UNROLLED(i, products.kSize) products.x[i] = fast_tanh(products.x[i] * to_tanh);
-  }
-};
 
 // The shift that is taken from a row's logits only has to prevent overflow. It starts as the first
 // tile's maximum, and later tiles try it as it is: their own maximum is looked for only if their
 // weights come out too large.
+//
+// A shift is a rounded product, and the weights take it from an exact one. From 2^24 on, the
+// difference between the two could overflow. Such a row is scaled by a power of two instead, which
+// needs no rounding. Neighbouring floats differ by 2 or more there, so little but ties counts.
 template <class T>
 class RunningSoftmax {
  public:
   struct Row {
     float gain;  // turns the accumulated weights . values into the output
-    float lse;
+    float lse, lse_rest;
+
+    template <class Variant>
+    LEVATTN_INLINE void store(const ForwardArrays& arrays, int64_t index) const {
+      arrays.lse[index] = lse;
+      if (Variant::kGeneral && arrays.lse_rest) arrays.lse_rest[index] = lse_rest;
+    }
   };
 
   // In place of `start`, for a caller that only uses `extend`.
@@ -39,18 +33,18 @@ class RunningSoftmax {
 
   // Turns the first tile of a row's masked scores into weights.
   template <int kWidth>
-  LEVATTN_INLINE void start(Fragment<kWidth>& scores, float to_logit,
+  LEVATTN_INLINE void start(Fragment<kWidth>& scores, const LogitScale& scale,
                             PackedFragment<T, kWidth>& weights) {
-    LEVATTN_UNROLLED(r, 2) shift_[r] = fmaxf(row_max(scores, r) * to_logit, kLowest);
-    weigh(scores, to_logit, weights, sum_);
+    LEVATTN_UNROLLED(r, 2) shift_[r] = fmaxf(top_logit(scores, r, scale), kLowest);
+    weigh(scores, scale, weights, sum_);
   }
 
   // The same for a later tile. It changes nothing and returns false if the shift is too low.
   template <int kWidth>
-  LEVATTN_INLINE bool try_extend(Fragment<kWidth>& scores, float to_logit,
+  LEVATTN_INLINE bool try_extend(Fragment<kWidth>& scores, const LogitScale& scale,
                                  PackedFragment<T, kWidth>& weights) {
     float added[2];
-    weigh(scores, to_logit, weights, added);
+    weigh(scores, scale, weights, added);
     if (__any_sync(kAllLanes, added[0] + added[1] > kLargestSum)) return false;
     LEVATTN_UNROLLED(r, 2) sum_[r] += added[r];
     return true;
@@ -59,32 +53,33 @@ class RunningSoftmax {
   // Looks at the tile's maximum first. Returns whether the caller must multiply what it has
   // accumulated by `correction`.
   template <int kWidth>
-  LEVATTN_INLINE bool extend(Fragment<kWidth>& scores, float to_logit,
+  LEVATTN_INLINE bool extend(Fragment<kWidth>& scores, const LogitScale& scale,
                              PackedFragment<T, kWidth>& weights, float (&correction)[2]) {
     LEVATTN_UNROLLED(r, 2) {
-      const float top = row_max(scores, r) * to_logit;
+      const float top = top_logit(scores, r, scale);
       const float shift = top > shift_[r] + kSlack ? top : shift_[r];
       correction[r] = fast_exp2(shift_[r] - shift);
       shift_[r] = shift;
     }
     float added[2];
-    weigh(scores, to_logit, weights, added);
+    weigh(scores, scale, weights, added);
     LEVATTN_UNROLLED(r, 2) sum_[r] = fmaf(sum_[r], correction[r], added[r]);
     return __any_sync(kAllLanes, correction[0] != 1.f || correction[1] != 1.f);
   }
 
   // `sink` is a base-2 logit that joins the denominator, or -infinity.
-  LEVATTN_INLINE Row finish(int r, float sink) const {
-    const float shift = fmaxf(shift_[r], sink);
-    const float share = fast_exp2(shift_[r] - shift);
+  LEVATTN_INLINE Row finish(int r, float sink, const LogitScale& scale) const {
+    const float own = is_huge(shift_[r]) ? shift_[r] * scale.from_huge_logit : shift_[r];
+    const float shift = fmaxf(own, sink), share = fast_exp2(own - shift);
     const float total = quad_sum(sum_[r]) * share + fast_exp2(sink - shift);
-    const float gain = __fdividef(share, total), lse = shift + __log2f(total);
-    return {total == 0.f ? 0.f : gain, total == 0.f ? INFINITY : lse};
+    const float gain = __fdividef(share, total), log = __log2f(total), lse = shift + log;
+    const bool empty = total == 0.f;
+    return {empty ? 0.f : gain, empty ? INFINITY : lse, empty ? 0.f : (shift - lse) + log};
   }
 
  private:
   // Finite, so that a row with nothing visible yet never computes infinity minus infinity.
-  static constexpr float kLowest = -1e30f;
+  static constexpr float kLowest = -FLT_MAX;
   // How far `extend` lets the shift trail the maximum, which spares most corrections.
   static constexpr float kSlack = 4.f;
   // float16 holds weights up to 2^16. bfloat16 has float32's range, of which the sums need most.
@@ -97,13 +92,23 @@ class RunningSoftmax {
     return quad_max(fmaxf(top[0], top[1]));
   }
 
+  static LEVATTN_INLINE bool is_huge(float logit) { return fabsf(logit) >= 0x1p24f; }
+
   template <int kWidth>
-  LEVATTN_INLINE void weigh(Fragment<kWidth>& scores, float to_logit,
+  static LEVATTN_INLINE float top_logit(Fragment<kWidth>& scores, int r, const LogitScale& scale) {
+    const float top = row_max(scores, r), logit = top * scale.to_logit;
+    return is_huge(logit) ? top * scale.to_huge_logit : logit;
+  }
+
+  template <int kWidth>
+  LEVATTN_INLINE void weigh(Fragment<kWidth>& scores, const LogitScale& scale,
                             PackedFragment<T, kWidth>& weights, float (&sum)[2]) const {
+    float to_logit[2];
+    LEVATTN_UNROLLED(r, 2) to_logit[r] = is_huge(shift_[r]) ? scale.to_huge_logit : scale.to_logit;
     LEVATTN_UNROLLED(i, weights.kSize) {
       const int r = i % 2;
-      const float low = fast_exp2(fmaf(scores.x[2 * i], to_logit, -shift_[r]));
-      const float high = fast_exp2(fmaf(scores.x[2 * i + 1], to_logit, -shift_[r]));
+      const float low = fast_exp2(fmaf(scores.x[2 * i], to_logit[r], -shift_[r]));
+      const float high = fast_exp2(fmaf(scores.x[2 * i + 1], to_logit[r], -shift_[r]));
       sum[r] = i < 2 ? low + high : sum[r] + (low + high);
       weights.x[i] = pack_pair<T>(low, high);
     }

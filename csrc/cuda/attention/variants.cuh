@@ -6,21 +6,36 @@
 
 namespace levattn::cuda {
 
-// The kernels are compiled for each element type, with and without the extras: a soft cap and
-// dropout. The extras are chosen at run time inside their variant, which keeps the build short.
-template <class Element, bool kHasExtras>
-struct Variant {
-  using T = Element;
-  static constexpr bool kExtras = kHasExtras;
+// The kernels are compiled for each element type and each of these levels. Within a level the
+// options are chosen at run time, which keeps the build short.
+enum class Level {
+  kPlain,
+  kExtras,   // a soft cap and dropout
+  kGeneral,  // those, a dense mask, a bias, ALiBi, and float32 scaled into float16
 };
 
+template <class Element, Level kLevel>
+struct Variant {
+  using T = Element;
+  static constexpr bool kExtras = kLevel >= Level::kExtras, kGeneral = kLevel == Level::kGeneral;
+  static constexpr bool kScalable = kGeneral && std::is_same_v<T, __half>;
+};
+
+template <Level kLevel, class Launch>
+void with_element(const Call& call, Launch launch) {
+  if (call.dtype == Dtype::kFloat16) return launch(Variant<__half, kLevel>{});
+  launch(Variant<__nv_bfloat16, kLevel>{});
+}
+
+// float16 has no kernels of its own for the extras, which would lengthen the build by a sixth.
 template <class Launch>
 void with_variant(const Call& call, Launch launch) {
-  const bool extras = call.soft_cap > 0 || call.dropout_seeds;
-  if (call.dtype == Dtype::kFloat16) {
-    return extras ? launch(Variant<__half, true>{}) : launch(Variant<__half, false>{});
+  const bool general = call.mask.data || call.bias.data || call.slopes || call.head_scales;
+  if (!general && !(call.soft_cap > 0) && !call.dropout_seeds) {
+    return with_element<Level::kPlain>(call, launch);
   }
-  return extras ? launch(Variant<__nv_bfloat16, true>{}) : launch(Variant<__nv_bfloat16, false>{});
+  if (general || call.dtype == Dtype::kFloat16) return with_element<Level::kGeneral>(call, launch);
+  launch(Variant<__nv_bfloat16, Level::kExtras>{});
 }
 
 // Whether a kernel built for these tiles holds the call. Smaller heads are padded with zeros as

@@ -11,14 +11,15 @@ struct Origin {
   int batch, position, head;
 };
 
-// A dense [batch, length, heads, size] array of 16-bit values.
+// A dense [batch, length, heads, size] array of 16-bit values, or for `store_floats` of floats.
 struct Array {
   const void* data;
   int batch, length, heads, size;
 
   LEVATTN_INLINE int64_t row_stride() const { return int64_t{heads} * size; }
-  LEVATTN_INLINE uint16_t* row(Origin at) const {
-    return static_cast<uint16_t*>(const_cast<void*>(data)) +
+  template <class Element = uint16_t>
+  LEVATTN_INLINE Element* row(Origin at) const {
+    return static_cast<Element*>(const_cast<void*>(data)) +
            (int64_t{at.batch} * length + at.position) * row_stride() + at.head * size;
   }
 };
@@ -60,6 +61,31 @@ LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& 
           "r"(odd ? other : low), "r"(odd ? high : other), "r"(16 * i), "r"(columns_left)
           : "memory");
     }
+  }
+}
+
+template <int kWidth>
+LEVATTN_INLINE void store_floats(const Array& array, Origin at, Fragment<kWidth>& rows,
+                                 float factor, int first_column = 0) {
+  LEVATTN_UNROLLED(r, 2) {
+    const int position = at.position + fragment_row(r);
+    const int columns_left = position < array.length ? array.size - first_column : 0;
+    float* out = array.row<float>({at.batch, position, at.head}) + first_column;
+    LEVATTN_UNROLLED(i, kWidth / 8) {
+      const float2 pair{rows(r, 2 * i) * factor, rows(r, 2 * i + 1) * factor};
+      if (8 * i < columns_left) *reinterpret_cast<float2*>(out + fragment_column(2 * i)) = pair;
+    }
+  }
+}
+
+// In the gradients' dtype.
+template <class Variant, int kWidth>
+LEVATTN_INLINE void store_gradient(const Call& call, const Array& array, Origin at,
+                                   Fragment<kWidth>& rows, float factor, int first_column = 0) {
+  if (Variant::kScalable && call.head_scales) {
+    store_floats(array, at, rows, factor, first_column);
+  } else {
+    store_rows<typename Variant::T>(array, at, rows, factor, first_column);
   }
 }
 

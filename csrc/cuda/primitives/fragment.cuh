@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #define LEVATTN_INLINE __device__ __forceinline__
 // Registers can only be indexed by constants, so every loop over them is unrolled.
@@ -16,6 +17,14 @@ namespace levattn::cuda {
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 inline constexpr int kWarpRows = 16;
 inline constexpr float kLog2E = 1.4426950408889634f;
+
+// A loop for bodies so long that the compiler would not unroll it.
+template <int kCount, class Body>
+LEVATTN_INLINE void for_each_index(Body body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(std::integral_constant<int, kIndex>{}), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
 
 LEVATTN_INLINE int lane_index() { return threadIdx.x % 32; }
 

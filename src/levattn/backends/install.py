@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from packaging.version import Version
+
 from levattn.backends.limits import AMPERE, USE_NEWER_GPU
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build, LoadFailure
@@ -78,7 +80,7 @@ def _gpu_code(build: Build, environment: Environment) -> Iterator[Objection]:
     if driver is None or driver.cuda is None:
         return
     # A driver runs the machine code of every toolkit of its major version, but no newer PTX.
-    toolkit = tuple(map(int, build.toolkit.split(".")[:2]))
+    toolkit = Version(build.toolkit).release[:2]
     if driver.cuda[0] < toolkit[0]:
         yield Objection(
             f"the compiled module needs a newer driver: {facts}",

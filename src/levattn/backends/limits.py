@@ -1,16 +1,33 @@
 """Objections that more than one backend raises."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import Problem
 
-USE_AUTO = "use attention_backend: auto or reference"
-"""The fix when nothing but another backend will do."""
-USE_NEWER_GPU = f"run on an A100 or a later GPU, or {USE_AUTO}"
+USE_NEWER_GPU = "run on an A100 or a later GPU"
 
 AMPERE = (8, 0)
+
+
+_WORDS = {
+    "soft_cap": Objection("has no soft cap, got {}"),
+    "has_sinks": Objection("has no attention sinks"),
+    "has_bias": Objection("takes no bias"),
+    "has_alibi": Objection("has no ALiBi"),
+    "dropout_rate": Objection(
+        "cannot draw dropout from a JAX key, got a rate of {}", "set the attention dropout to 0"
+    ),
+}
+
+
+def undeclared(problem: Problem, honoured: Set[str]) -> Iterator[Objection]:
+    """So that no backend ignores a feature that is newer than it."""
+    for name, value in problem.features.items():
+        if name not in honoured:
+            words = _WORDS.get(name, Objection(f"does not honour {name}, got {{}}"))
+            yield Objection(words.reason.format(value), words.fix)
 
 
 def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
@@ -28,18 +45,10 @@ def ampere_or_later(environment: Environment) -> Iterator[Objection]:
         yield Objection(f"needs sm_80 or later, got {environment.device}", USE_NEWER_GPU)
 
 
-def sixteen_bits(problem: Problem) -> Iterator[Objection]:
-    if problem.dtype not in ("bfloat16", "float16"):
-        yield Objection(
-            f"needs bfloat16 or float16, got {problem.dtype}",
-            "set trainer.mp to p=f32,c=bfloat16",
-        )
-
-
 def sizes_up_to(limit: int, problem: Problem) -> Iterator[Objection]:
     for name, size in (("head size", problem.head_size), ("value size", problem.value_size)):
         if size > limit:
             yield Objection(
                 f"needs a {name} of at most {limit}, got {size}",
-                f"use more and smaller heads, or {USE_AUTO}",
+                "use more and smaller heads",
             )

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from levattn.backends.flash import call as flash_call
+from levattn.backends.flash import families
 from levattn.cli import UsageError, model_calls
 from levattn.machines import MACHINES
 from levattn.selection import Decision
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _flash_kernel(decision: Decision) -> str | None:
-    return flash_call.kernel(decision.environment) if decision.backend == "flash" else None
+    return families.of(decision.environment).name if decision.backend == "flash" else None
 
 
 def _as_json(decision: Decision) -> dict[str, Any]:
@@ -47,6 +47,7 @@ def _as_json(decision: Decision) -> dict[str, Any]:
         "device": decision.environment.device,
         "backend": decision.backend,
         "kernel": _flash_kernel(decision),
+        "notes": decision.notes,
         "passed_over": [
             {"backend": backend, "reason": objection.reason, "fix": objection.fix}
             for backend, objection in decision.passed_over

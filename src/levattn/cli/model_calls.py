@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType
 
 import levattn
-from levattn import request
+from levattn import settings
 from levattn.cli import UsageError
 from levattn.machines.environment import Environment
 from levattn.objection import quote
@@ -43,8 +43,8 @@ class Run:
 def trace(options: argparse.Namespace, machine: Environment | None = None) -> Run:
     """The run of `options.config` on `machine`, or on this one."""
     config = _parse(options)
-    settings = request.settings()
-    if settings.request is None:
+    before = settings.current()
+    if before.request is None:
         levattn.enable("auto")
     try:
         model = _model_config(config)
@@ -55,9 +55,9 @@ def trace(options: argparse.Namespace, machine: Environment | None = None) -> Ru
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"cannot trace the model of {options.config}: {quote(error)}") from error
     finally:
-        request.set_settings(settings)
+        settings.replace(before)
     distinct = list(dict.fromkeys(decisions))
-    return Run(settings.request is not None, dict(mesh.shape), microbatch, distinct)
+    return Run(before.request is not None, dict(mesh.shape), microbatch, distinct)
 
 
 def _parse(options: argparse.Namespace) -> Any:

@@ -1,22 +1,14 @@
-"""What is here: the device and the install. No other module probes either."""
+"""The record of a machine: its device and its install."""
 
-import functools
-import importlib.util
-import os
-import re
+import dataclasses
+import json
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-import jax
-import jaxlib
-
-from levattn.machines import native, nvidia
+from levattn.machines import nvidia
 from levattn.machines.native import Build, LoadFailure
 from levattn.objection import Objection
 from levattn.request import AttentionBackend
-
-_DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
-_ON_THE_CPU = "JAX runs on the CPU, not on this machine's {}, because"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,92 +45,28 @@ class Environment:
         major, minor = self.compute_capability
         return f"{self.device_kind} (sm_{major}{minor})"
 
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
 
-@functools.cache
-def current() -> Environment:
-    """Starts JAX's backend, so call it at trace time, after `jax.distributed.initialize`."""
-    device = jax.local_devices()[0]
-    platform = device.platform
-    if platform == "gpu":
-        platform = "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
-    cuda = platform == "cuda"
-    driver = nvidia.driver()
-    unused = driver if platform == "cpu" else None
-    hidden = _hidden_gpu(unused) if unused else None
-    return Environment(
-        platform=platform,
-        device_kind=device.device_kind,
-        compute_capability=_compute_capability(device.compute_capability) if cuda else None,
-        driver=driver,
-        idle_gpu=_idle_gpu(unused) if unused and not hidden else None,
-        hidden_gpu=hidden,
-        cudnn_version=_cudnn_version() if cuda else None,
-        build=native.load(),
-        jaxlib=jaxlib.__version__,
-        ffi_version=_ffi_version(),
-        xla_deterministic=xla_flags_ask_for_determinism(),
-        gpu_kernel=os.environ.get("LEVATTN_GPU_KERNEL", "").strip().lower(),
-    )
+    @staticmethod
+    def from_json(text: str) -> "Environment":
+        fields = json.loads(
+            text, object_hook=lambda found: {n: _frozen(x) for n, x in found.items()}
+        )
+        records: dict[str, Any] = {
+            "driver": nvidia.Driver,
+            "idle_gpu": Objection,
+            "hidden_gpu": Objection,
+            "build": LoadFailure if "error" in fields["build"] else Build,
+        }
+        fields |= {name: kind(**fields[name]) for name, kind in records.items() if fields[name]}
+        probes = tuple((AttentionBackend(name), error) for name, error in fields["failed_probes"])
+        return Environment(**fields | {"failed_probes": probes})
 
 
-def xla_flags_ask_for_determinism() -> bool:
-    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
-    return any(flags.get(name, "false").lower() in ("", "true", "1") for name in _DETERMINISM_FLAGS)
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def cudnn_release(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
-
-
-def cuda_plugin() -> str | None:
-    """The module of JAX's CUDA plugin, if one is installed."""
-    names = ("jax_cuda13_plugin", "jax_cuda12_plugin")
-    return next((name for name in names if importlib.util.find_spec(name)), None)
-
-
-def _hidden_gpu(driver: nvidia.Driver) -> Objection | None:
-    situation = _ON_THE_CPU.format(driver.gpus[0])
-    platforms = jax.config.jax_platforms
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if platforms and platforms.split(",")[0] == "cpu":
-        return Objection(f"{situation} JAX_PLATFORMS is {platforms!r}", "unset JAX_PLATFORMS")
-    if visible in ("", "-1"):
-        reason = f"{situation} CUDA_VISIBLE_DEVICES is {visible!r}"
-        return Objection(reason, "unset CUDA_VISIBLE_DEVICES")
-    return None
-
-
-def _idle_gpu(driver: nvidia.Driver) -> Objection:
-    situation = _ON_THE_CPU.format(driver.gpus[0])
-    extra = "cuda12" if driver.cuda and driver.cuda[0] < 13 else "cuda13"
-    install = f'pip install "jax[{extra}]=={jax.__version__}"'
-    if cuda_plugin() is None:
-        return Objection(f"{situation} JAX's CUDA plugin is not installed", install)
-    return Objection(
-        f"{situation} JAX's CUDA plugin did not start with {driver}",
-        f"{install}, and read the error that JAX logged at start-up",
-    )
-
-
-def _ffi_version() -> tuple[int, int] | None:
-    """jaxlib states it only in the headers that it ships."""
-    try:
-        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-        major, minor = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)
-    except (OSError, ValueError):
-        return None
-    return int(major), int(minor)
-
-
-def _compute_capability(text: str) -> tuple[int, int]:
-    major, minor = re.findall(r"\d+", text)[:2]
-    return int(major), int(minor)
-
-
-def _cudnn_version() -> int | None:
-    try:
-        from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
-
-        return check_cudnn_version() or None
-    except (ImportError, RuntimeError):
-        return None

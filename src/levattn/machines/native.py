@@ -9,7 +9,6 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal
 
 import jax
 
@@ -85,7 +84,9 @@ def _try_loading_elsewhere() -> None:
 @functools.cache
 def register() -> None:
     """Makes the module's handlers known to XLA. Only the first call does anything."""
-    platforms: tuple[Literal["CUDA", "cpu"], ...] = ("CUDA", "cpu")
-    for platform in platforms:
-        for name, capsule in module().handlers(platform).items():
-            jax.ffi.register_ffi_target(name, capsule, platform=platform)
+    on_cpu = module().handlers("cpu")
+    for name, capsule in module().handlers("CUDA").items():
+        jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
+        on_cpu[name] = on_cpu["levattn_cpu_misplaced"]
+    for name, capsule in on_cpu.items():
+        jax.ffi.register_ffi_target(name, capsule, platform="cpu")

@@ -1,10 +1,9 @@
 """The NVIDIA driver and its GPUs as the system sees them, whether or not JAX does."""
 
 import ctypes
-import subprocess
 from dataclasses import dataclass
 
-_TIMEOUT_SECONDS = 5
+import pynvml
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,18 +21,17 @@ class Driver:
 
 def driver() -> Driver | None:
     """None without a GPU that the driver can reach. Creates no CUDA context."""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
-        listing = subprocess.check_output(
-            query, text=True, stderr=subprocess.DEVNULL, timeout=_TIMEOUT_SECONDS
-        )
-    except (OSError, subprocess.SubprocessError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            gpus = tuple(map(pynvml.nvmlDeviceGetName, handles))
+            version = pynvml.nvmlSystemGetDriverVersion()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
         return None
-    rows = [line.rsplit(",", 1) for line in listing.splitlines() if "," in line]
-    if not rows:
-        return None
-    gpus = tuple(name.strip() for name, _ in rows)
-    return Driver(version=rows[0][1].strip(), cuda=_newest_cuda(), gpus=gpus)
+    return Driver(version=version, cuda=_newest_cuda(), gpus=gpus) if gpus else None
 
 
 def _newest_cuda() -> tuple[int, int] | None:

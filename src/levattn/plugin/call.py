@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from levattn.objection import Objection
 from levattn.problem import Problem
 from levattn.problem.operands import Operands
+from levattn.selection.choice import Stock
 
 UPGRADE = "upgrade levattn, or set attention_backend to levanter"
 
@@ -20,6 +21,7 @@ UPGRADE = "upgrade levattn, or set attention_backend to levanter"
 class Call:
     problem: Problem
     operands: Operands
+    stock: Stock
     spec: PartitionSpec | None = None
     """How q is sharded, where its type does not tell."""
     objections: Sequence[Objection] = ()

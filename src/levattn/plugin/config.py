@@ -12,9 +12,10 @@ import draccus
 from draccus.argparsing import ArgumentParser
 
 import levattn
-from levattn import request
+from levattn import settings
 from levattn.plugin import keys
-from levattn.request import AttentionBackend, Settings
+from levattn.request import AttentionBackend
+from levattn.settings import Settings
 
 _HELP = {
     keys.BACKEND: f"One of {', '.join(AttentionBackend)}, or a list of them, best first. "
@@ -50,19 +51,19 @@ def parse(
     _add_options(parser.parser)
     parser.config_class = dict  # we decode it ourselves, once our keys are out
     raw = parser.parse_args(args)
-    settings = keys.take(raw, stock_keys)
+    asked = keys.take(raw, stock_keys)
     config = draccus.decode(config_class, raw)
-    if settings is None or settings.request is None:
-        if request.settings() is _parsed:  # an earlier config's, not a call of `levattn.enable`
-            request.set_settings(Settings())
+    if asked is None or asked.request is None:
+        if settings.current() is _parsed:  # an earlier config's, not a call of `levattn.enable`
+            settings.replace(Settings())
         return config
 
-    keys.check_model(getattr(config, "model", None), settings.request)
+    keys.check_model(getattr(config, "model", None), asked.request)
     # Plain strings: draccus dumps an enum as a Python tag that it cannot load again.
-    names = [backend.value for backend in settings.request.backends]
+    names = [backend.value for backend in asked.request.backends]
     state = vars(config) | {
         keys.BACKEND: names[0] if len(names) == 1 else names,
-        keys.DETERMINISTIC: settings.deterministic,
+        keys.DETERMINISTIC: asked.deterministic,
     }
     _enable(state)
     return _instantiate(config_class, state)
@@ -83,7 +84,7 @@ def _enable(state: dict[str, Any]) -> None:
     global _parsed
     levattn.enable(state[keys.BACKEND], deterministic=state[keys.DETERMINISTIC])
     reporting.warn_at_exit_if_unused()
-    _parsed = request.settings()
+    _parsed = settings.current()
 
 
 @functools.cache
@@ -110,6 +111,6 @@ def _instantiate(stock: Any, state: dict[str, Any]) -> Any:
 
 def _unpickle(stock: type, state: dict[str, Any]) -> Any:
     """A config that is sent to a worker takes its keys along."""
-    if request.settings().request is None:
+    if settings.current().request is None:
         _enable(state)
     return _instantiate(stock, state)

@@ -1,6 +1,6 @@
-"""Translates a call of `levanter.grug.attention.attention`, which the snowball model uses."""
+"""Translates a call of `levanter.grug.attention.attention`, which Marin's models use."""
 
-import dataclasses
+import importlib.util
 import inspect
 from typing import Any
 
@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from levanter.grug.attention import AttentionMask
 
 from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
-from levattn.problem import arguments
-from levattn.problem.operands import UNBOUNDED
+from levattn.problem import Problem, arguments
+from levattn.selection.choice import Stock
 
 REQUIRED = ("q", "k", "v", "mask")
 _REPLACED = ("implementation",)
 """It picks an implementation, which is our key's job. On a GPU the model always fills it in."""
-_MASK_FIELDS = ("is_causal", "segment_ids", "sliding_window")
+_MASK_FIELDS = ("is_causal", "segment_ids", "sliding_window", "fa4_bounds")
 
 
 def translate(bound: inspect.BoundArguments) -> Call:
@@ -24,19 +24,49 @@ def translate(bound: inspect.BoundArguments) -> Call:
     options: dict[str, Any] = {}
     if isinstance(mask, AttentionMask):
         objections += unknown_mask_parts(mask, AttentionMask, _MASK_FIELDS, "materialize_mask")
-        options = {
-            "causal": mask.is_causal,
-            "window": mask.sliding_window,
-            "segment_ids": mask.segment_ids and tuple(mask.segment_ids),
-        }
+        options = _structured(mask, q.shape[1])
     elif mask is not None:
         if mask.ndim not in (2, 3):
             raise ValueError(f"A dense mask must be [batch, q, k] or [q, k], got {mask.shape}.")
         options = {"mask" if mask.dtype == jnp.bool_ else "bias": mask[..., None, :, :]}
 
     problem, operands = arguments.normalise(q.astype(v.dtype), k, v, **options)
-    if problem.window is not None and not problem.causal:
-        # This mask's window only limits how far back a query looks.
-        problem = dataclasses.replace(problem, window=None, shifted=True)
-        operands = operands._replace(band=operands.band.at[:, 1].set(UNBOUNDED))
-    return Call(problem=problem, operands=operands, objections=objections, finish=lambda out: out)
+    name = bound.arguments.get("implementation") or "reference"
+    return Call(
+        problem=problem,
+        operands=operands,
+        stock=Stock(name, q.dtype == v.dtype and _cute_serves(name, problem)),
+        objections=objections,
+        finish=lambda out: out,
+    )
+
+
+def _structured(mask: Any, q_len: int) -> dict[str, Any]:
+    if (bounds := getattr(mask, "fa4_bounds", None)) is not None:
+        # Key k is visible if valid[b, q] and lower[b, q] <= k <= q, whatever else the mask holds.
+        lower, valid = bounds
+        return {"causal": True, "key_ranges": (lower, jnp.where(valid, q_len, 0))}
+    options = {
+        "causal": mask.is_causal,
+        "segment_ids": mask.segment_ids and tuple(mask.segment_ids),
+    }
+    window = mask.sliding_window
+    if mask.is_causal or window is None or window < 1:
+        return options | {"window": window}
+    # This mask's window only limits how far back a query looks.
+    return options | {"key_ranges": (jnp.arange(q_len) - min(window - 1, q_len), None)}
+
+
+def _cute_serves(name: str, problem: Problem) -> bool:
+    """Whether the call asks for one of Levanter's CuTe kernels, and that would run it."""
+    takes_it = (
+        problem.causal
+        and problem.dtype in ("bfloat16", "float16")
+        and (problem.q_len, problem.head_size) == (problem.kv_len, problem.value_size)
+    )
+    packages = ("cutlass", "cuda", "flash_attn")
+    return (
+        name.startswith("gpu_fa4_cute")
+        and takes_it
+        and all(map(importlib.util.find_spec, packages))
+    )

@@ -5,7 +5,8 @@ import difflib
 from typing import Any
 
 from levattn import request
-from levattn.request import AttentionBackend, Request, Settings
+from levattn.request import AttentionBackend, Request
+from levattn.settings import Settings
 
 BACKEND = "attention_backend"
 DETERMINISTIC = "attention_deterministic"

@@ -119,10 +119,16 @@ def to_plain(
     return plain.reshape([math.prod(axis.size for axis in each) for each in dimensions])
 
 
-def to_named(array: jax.Array, dimensions: Sequence[Dimension]) -> NamedArray:
-    """The inverse of `to_plain`. It keeps the plain order, so it never costs a copy."""
-    axes = tuple(axis for dimension in dimensions for axis in dimension)
-    return hax.named(array.reshape([axis.size for axis in axes]), axes)
+def to_named(out: jax.Array, layout: Layout, q: NamedArray) -> NamedArray:
+    """A plain output, with its axes in the order of stock Levanter's: q's, then the value's size.
+
+    XLA cancels the transposition against that of the model, which wants positions first.
+    """
+    axes = tuple(axis for dimension in layout.output for axis in dimension)
+    named = hax.named(out.reshape([axis.size for axis in axes]), axes)
+    leading = [axis for axis in q.axes if axis not in layout.head_size]
+    others = [axis for axis in axes if axis not in (*leading, *layout.value_size)]
+    return named.rearrange((*others, *leading, *layout.value_size))
 
 
 def _resolve(array: NamedArray, selection: hax.AxisSelection) -> Dimension:

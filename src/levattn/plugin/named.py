@@ -1,7 +1,7 @@
 """Translates a call of `levanter.layers.attention.dot_product_attention`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import haliax as hax
@@ -16,6 +16,7 @@ from levattn.plugin import layout as layouts
 from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
 from levattn.plugin.layout import Dimension, Layout, to_named, to_plain
 from levattn.problem import arguments
+from levattn.selection.choice import Stock
 
 REQUIRED = ("QPos", "KPos", "Key", "query", "key", "value")
 _HONOURED = (
@@ -88,10 +89,20 @@ def translate(bound: inspect.BoundArguments) -> Call:
     return Call(
         problem=problem,
         operands=operands,
+        stock=Stock(_stock_name(given)),
         spec=_spec(layout),
         objections=objections,
-        finish=lambda out: to_named(out.astype(q.dtype), layout.output),
+        finish=lambda out: to_named(out.astype(q.dtype), layout, q),
     )
+
+
+def _stock_name(given: Mapping[str, Any]) -> str:
+    chosen = getattr(given.get("attn_backend"), "value", "default")
+    if chosen != "default":
+        return chosen
+    if given.get("use_flash") is False:
+        return "vanilla"
+    return "default (jax_flash, or nvte where Transformer Engine works)"
 
 
 def _input_dtype(query: jnp.dtype, attention_dtype: Any) -> jnp.dtype:

@@ -6,9 +6,8 @@ import sys
 
 import levanter.tracker
 
-from levattn import request
-from levattn.selection import Decision
-from levattn.selection import log as decision_log
+from levattn import settings
+from levattn.selection import Decision, log
 
 _routed = False
 
@@ -24,7 +23,7 @@ def update_summary(_: Decision) -> None:
         tracker = levanter.tracker.current_tracker()
     except RuntimeError:  # a model used outside a run has no tracker
         return
-    decisions = decision_log.decisions()
+    decisions = log.decisions()
     backends = dict.fromkeys(str(decision.backend) for decision in decisions)
     tracker.log_summary(
         {
@@ -40,9 +39,9 @@ def warn_at_exit_if_unused() -> None:
 
 
 def _warn_if_unused() -> None:
-    wanted, crashed = request.settings().request, hasattr(sys, "last_exc")
-    if wanted is not None and not (_routed or crashed or decision_log.decisions()):
-        decision_log.logger.warning(
+    wanted, crashed = settings.current().request, hasattr(sys, "last_exc")
+    if wanted is not None and not (_routed or crashed or log.decisions()):
+        log.logger.warning(
             "levattn: attention_backend is %s, but no attention call was routed, so it had no "
             "effect. Paged decoding, and models that do not call Levanter's "
             "dot_product_attention, are not routed. Fix: remove the key",

@@ -8,12 +8,14 @@ from typing import Any, Protocol
 
 import jax
 
-from levattn import request, sharding
+from levattn import settings, sharding
+from levattn.backends.runner import Runner
+from levattn.machines import detection
 from levattn.plugin import reporting
 from levattn.plugin.call import UPGRADE, Call
-from levattn.request import AttentionBackend, Request, Settings
-from levattn.selection import dispatch
-from levattn.selection import log as decision_log
+from levattn.request import AttentionBackend, Request
+from levattn.selection import dispatch, log
+from levattn.settings import Settings
 
 
 class Translator(Protocol):
@@ -33,7 +35,7 @@ def install(stock: Callable[..., Any], translator: Translator) -> None:
         names = getattr(module, "__dict__", {})
         for name in [name for name, value in list(names.items()) if value is stock]:
             names[name] = routed
-    decision_log.add_listener(reporting.update_summary)
+    log.add_listener(reporting.update_summary)
 
 
 def route(stock: Callable[..., Any], translator: Translator) -> Callable[..., Any]:
@@ -41,12 +43,12 @@ def route(stock: Callable[..., Any], translator: Translator) -> Callable[..., An
     signature = inspect.signature(stock)
 
     def delegate(*args: Any, **kwargs: Any) -> Any:
-        with request.using(Settings()):  # Levanter's JAX loop calls back into `stock`'s name
+        with settings.using(Settings()):  # Levanter's JAX loop calls back into `stock`'s name
             return stock(*args, **kwargs)
 
     @functools.wraps(stock)
     def routed(*args: Any, **kwargs: Any) -> Any:
-        wanted = request.settings().request
+        wanted = settings.current().request
         if wanted is None:
             return stock(*args, **kwargs)
         reporting.note_call()
@@ -73,7 +75,7 @@ def _translate(
         return translator.translate(bound)
     except (TypeError, ValueError) as error:
         allowed = {AttentionBackend.AUTO, AttentionBackend.LEVANTER} & set(wanted.backends)
-        if not allowed or request.settings().deterministic:  # Levanter would ignore that key
+        if not allowed or settings.current().deterministic:  # Levanter would ignore that key
             raise
         _warn_once(f"levattn: using levanter for a call that the other backends refuse: {error}")
         return None
@@ -81,14 +83,15 @@ def _translate(
 
 def _serve(call: Call) -> Any:
     """None if the decision is Levanter's own attention."""
-    plan = sharding.plan(call.problem, call.operands, call.spec)
+    cut = sharding.cut_for(call.problem, call.operands, call.spec)
+    machine = detection.holding(call.operands.q)
     if _only_shapes_wanted():
-        backend = AttentionBackend.REFERENCE
+        runner = Runner(AttentionBackend.REFERENCE, machine)
     else:
-        backend = dispatch.decide(plan.local, from_levanter=True, objections=call.objections)
-    if backend is AttentionBackend.LEVANTER:
+        runner = dispatch.decide(cut.local, machine, stock=call.stock, objections=call.objections)
+    if runner.backend is AttentionBackend.LEVANTER:
         return None
-    return call.finish(sharding.run(backend, plan, call.operands))
+    return call.finish(sharding.run(runner, cut, call.operands).out)
 
 
 def _only_shapes_wanted() -> bool:
@@ -107,4 +110,4 @@ def _only_shapes_wanted() -> bool:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    decision_log.logger.warning("%s", message)
+    log.logger.warning("%s", message)

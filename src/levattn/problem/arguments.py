@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from typing import Any
 
 import jax
@@ -10,15 +11,19 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from levattn import request
-from levattn.machines import environment
-from levattn.problem import dropout
+from levattn import settings
+from levattn.machines import detection
+from levattn.problem import dropout, masks, segments
 from levattn.problem.operands import UNBOUNDED, Operands
 from levattn.problem.record import Problem
+from levattn.problem.segments import SegmentIds
 
-SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike]
+KeyRanges = tuple[ArrayLike | None, ArrayLike | None]
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
+_SCORE_AXES = "[batch, heads, q_len, kv_len]"
+_LARGEST_CAP = 2.0**64
+"""It changes no logit that float32 can tell from its neighbours, and larger ones would overflow."""
 
 
 def normalise(
@@ -30,9 +35,11 @@ def normalise(
     causal_offset: ArrayLike | None = None,
     window: int | None = None,
     bidirectional_window: int | None = None,
+    key_ranges: KeyRanges | None = None,
     segment_ids: SegmentIds | None = None,
     mask: ArrayLike | None = None,
     bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -40,6 +47,7 @@ def normalise(
     dropout_key: jax.Array | None = None,
     deterministic: bool | None = None,
     precision: PrecisionLike = None,
+    return_lse: bool = False,
 ) -> tuple[Problem, Operands]:
     """The arguments are those of `levattn.attention`."""
     q, k, v = _qkv(q, k, v)
@@ -52,18 +60,32 @@ def normalise(
     window = _count("window", window, least=1)
     bidirectional_window = _count("bidirectional_window", bidirectional_window, least=0)
     dropout_rate = _dropout_rate(dropout_rate, dropout_key)
-    q_ids, kv_ids = _segment_ids(segment_ids, batch, q_len, kv_len)
+    q_ids = kv_ids = None
+    if segment_ids is not None:
+        q_ids, kv_ids = segments.normalise(segment_ids, batch, q_len, kv_len)
+    ranges = _key_ranges(key_ranges, batch, q_len)
+    diagonals = jnp.zeros((1,), jnp.int32) if offset is None else offset
+    span_begins, span_ends = masks.spans(
+        (batch, q_len, kv_len),
+        causal_offset=diagonals[:, None] if causal else None,
+        window=window,
+        radius=bidirectional_window,
+        ranges=ranges,
+    )
 
     operands = Operands(
         q=q,
         k=k,
         v=v,
-        band=_band(batch, causal, offset, window, bidirectional_window),
+        span_begins=span_begins,
+        span_ends=span_ends,
         q_ids=q_ids,
         kv_ids=kv_ids,
         mask=None if mask is None else _mask(mask, scores_shape),
         bias=None if bias is None else _bias(bias, scores_shape),
-        sinks=None if sinks is None else _sinks(sinks, heads),
+        slopes=None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, heads),
+        diagonals=None if alibi_slopes is None else jnp.broadcast_to(diagonals, (batch,)),
+        sinks=None if sinks is None else _per_head("sinks", sinks, heads),
         dropout_seeds=(
             dropout.draw_seeds(_key(dropout_key), batch, heads) if dropout_rate else None
         ),
@@ -77,26 +99,36 @@ def normalise(
         head_size=head_size,
         value_size=value_size,
         dtype=q.dtype.name,
-        scale=head_size**-0.5 if scale is None else _number("scale", scale),
+        scale=head_size**-0.5 if scale is None else _scale(scale, q.dtype),
         causal=causal,
         window=window,
         bidirectional_window=bidirectional_window,
         shifted=offset is not None,
+        ranged=any(side is not None for side in ranges),
         packed=q_ids is not None,
         has_mask=operands.mask is not None,
         mask_per_head=operands.mask is not None and operands.mask.shape[1] > 1,
         has_bias=bias is not None,
+        has_alibi=alibi_slopes is not None,
         has_sinks=sinks is not None,
         soft_cap=_soft_cap(soft_cap),
         dropout_rate=dropout_rate,
         deterministic=_deterministic(deterministic),
         precision=_precision(precision, q.dtype),
+        return_lse=_flag("return_lse", return_lse),
     )
     return problem, operands
 
 
+def _array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{name} must be an array, got {reprlib.repr(value)}.") from None
+
+
 def _qkv(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    q, k, v = _array("q", q), _array("k", k), _array("v", v)
     for name, x in zip("qkv", (q, k, v), strict=True):
         if x.ndim != 4 or x.size == 0:
             raise ValueError(
@@ -149,13 +181,21 @@ def _count(name: str, value: object, *, least: int) -> int | None:
     return value
 
 
+def _scale(value: float, dtype: np.dtype) -> float:
+    scale = _number("scale", value)
+    if abs(scale) > (largest := float(np.finfo(f"f{max(dtype.itemsize, 4)}").max) / 2):
+        raise ValueError(f"scale must be at most {largest:.1e} for {dtype} inputs, got {value!r}.")
+    return scale
+
+
 def _soft_cap(value: float | None) -> float | None:
-    if value is None:
+    if value is None or np.array_equal(_static("soft_cap", value), math.inf):
         return None
     cap = _number("soft_cap", value)
     if cap <= 0:
         raise ValueError(f"soft_cap must be positive, or None for no cap, got {value!r}.")
-    return cap
+    # Any cap below the inverse makes all weights equal.
+    return max(cap, 1 / _LARGEST_CAP) if cap < _LARGEST_CAP else None
 
 
 def _dropout_rate(value: float, key: jax.Array | None) -> float:
@@ -179,131 +219,104 @@ def _key(value: Any) -> jax.Array:
     return value
 
 
-def _precision(value: PrecisionLike, dtype: np.dtype) -> PrecisionLike:
-    if isinstance(value, str) and value not in jax.lax.DotAlgorithmPreset.__members__:
+def _precision(value: Any, dtype: np.dtype) -> PrecisionLike:
+    """None stands for JAX's default, so `jax.default_matmul_precision` is looked up here."""
+
+    def named(name: Any) -> Any:
+        if isinstance(name, str) and name in jax.lax.DotAlgorithmPreset.__members__:
+            return name
         try:
-            jax.lax.Precision(value)
-        except ValueError:
+            jax.lax.Precision(name)
+        except (TypeError, ValueError):
             raise ValueError(
                 f'precision must be "default", "high" or "highest", or None, got {value!r}.'
             ) from None
+        return name
+
+    if value is None:
+        value = jax.config.jax_default_matmul_precision
+    if isinstance(value, tuple) and len(value) == 2:
+        value = tuple(map(named, value))
+    elif not isinstance(value, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset | None):
+        value = named(value)
     return value if dtype.itemsize > 2 else None
 
 
 def _deterministic(value: bool | None) -> bool:
-    asked = request.settings().deterministic if value is None else _flag("deterministic", value)
-    return asked or environment.xla_flags_ask_for_determinism()
+    asked = settings.current().deterministic if value is None else _flag("deterministic", value)
+    return asked or detection.xla_flags_ask_for_determinism()
+
+
+def _positions(name: str, value: Any) -> jax.Array:
+    """int32, clipped to +-UNBOUNDED before anything could wrap round."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = max(-UNBOUNDED, min(value, UNBOUNDED))
+    given = segments.as_array(name, value)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise ValueError(f"{name} must be an int or an int array, got {given.dtype} {given.shape}.")
+    limits = jnp.iinfo(given.dtype)
+    clipped = given.clip(max(limits.min, -UNBOUNDED), min(limits.max, UNBOUNDED))
+    return jnp.asarray(clipped.astype(np.int32))
 
 
 def _offset(value: ArrayLike | None, causal: bool, batch: int) -> jax.Array | None:
-    """None for an offset that is known to move nothing."""
+    """[batch] or [1]. None for an offset that is known to move nothing."""
     if value is None:
         return None
     if not causal:
         raise ValueError(f"causal_offset={value} moves the causal mask, so pass causal=True too.")
-    if isinstance(value, int | np.integer):
-        clipped = max(-UNBOUNDED, min(int(value), UNBOUNDED))
-        return jnp.int32(clipped) if clipped else None
-    offset = jnp.asarray(value)
-    if not jnp.issubdtype(offset.dtype, jnp.integer) or offset.shape not in ((), (1,), (batch,)):
+    if isinstance(value, int | np.integer) and value == 0:
+        return None
+    offset = _positions("causal_offset", int(value) if isinstance(value, int) else value)
+    if offset.shape not in ((), (1,), (batch,)):
         raise ValueError(
             f"causal_offset must be an int or an int array of shape ({batch},), "
             f"got {offset.dtype} {offset.shape}."
         )
-    limits = jnp.iinfo(offset.dtype)
-    offset = jnp.clip(offset, max(limits.min, -UNBOUNDED), min(limits.max, UNBOUNDED))
-    return offset.astype(jnp.int32)
+    return jnp.atleast_1d(offset)
 
 
-def _band(
-    batch: int, causal: bool, offset: jax.Array | None, window: int | None, radius: int | None
-) -> jax.Array:
-    low, high = -UNBOUNDED, UNBOUNDED
-    if window is not None:
-        low, high = max(low, 1 - window), 0
-    if radius is not None:
-        low, high = max(low, -radius), min(high, radius)
-    if offset is None:
-        return jnp.broadcast_to(jnp.array([low, 0 if causal else high], jnp.int32), (batch, 2))
-    highs = jnp.broadcast_to(jnp.minimum(offset, high), (batch,))
-    return jnp.stack([jnp.full_like(highs, low), highs], axis=1)
+def _key_ranges(value: Any, batch: int, q_len: int) -> tuple[jax.Array | None, jax.Array | None]:
+    def side(name: str, given: Any) -> jax.Array | None:
+        if given is None:
+            return None
+        x = _positions(f"The {name} of key_ranges", given)
+        return _with_axes(f"The {name} of key_ranges", x, "[batch, q_len]", (batch, q_len))
 
-
-def _segment_ids(
-    value: SegmentIds | None, batch: int, q_len: int, kv_len: int
-) -> tuple[jax.Array, jax.Array] | tuple[None, None]:
     if value is None:
         return None, None
-    if not isinstance(value, tuple):
-        if q_len != kv_len:
-            raise ValueError(
-                f"segment_ids must be a (query, key) tuple when the lengths differ, "
-                f"got one array for {q_len} queries and {kv_len} keys."
-            )
-        value = (value, value)
-    if len(value) != 2:
-        raise ValueError(f"segment_ids must be an array or a pair, got a tuple of {len(value)}.")
-    q_ids, kv_ids = _ids("query", value[0], batch, q_len), _ids("key", value[1], batch, kv_len)
-    if max(q_ids.dtype.itemsize, kv_ids.dtype.itemsize) > 4:
-        return _ranks(q_ids, kv_ids)
-    return jnp.asarray(q_ids).astype(jnp.int32), jnp.asarray(kv_ids).astype(jnp.int32)
-
-
-def _ids(side: str, value: ArrayLike, batch: int, length: int) -> jax.Array | np.ndarray:
-    """NumPy ids stay in NumPy, as JAX would cut 64-bit ones to 32 bits."""
-    ids = value if isinstance(value, np.ndarray) else jnp.asarray(value)
-    shapes = ((batch, length), (1, length), (length,))
-    if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.shape not in shapes:
-        raise ValueError(
-            f"The {side} segment_ids must be ints of shape {shapes[0]}, "
-            f"got {ids.dtype} {ids.shape}."
-        )
-    return ids.__array_namespace__().broadcast_to(ids, (batch, length))
-
-
-def _ranks(
-    q_ids: jax.Array | np.ndarray, kv_ids: jax.Array | np.ndarray
-) -> tuple[jax.Array, jax.Array]:
-    """int32 ids that are equal, and ordered, wherever the 64-bit ones are."""
-    if isinstance(q_ids, np.ndarray) and isinstance(kv_ids, np.ndarray):
-        joined = np.concatenate([q_ids.astype(np.int64), kv_ids.astype(np.int64)], axis=1)
-        ranks = jnp.asarray(np.unique(joined, return_inverse=True)[1].reshape(joined.shape))
-    else:
-        rows = jnp.concatenate([q_ids, kv_ids], axis=1)
-        ranks = jax.vmap(jnp.searchsorted)(jnp.sort(rows, axis=1), rows)
-    ranks = ranks.astype(jnp.int32)
-    return ranks[:, : q_ids.shape[1]], ranks[:, q_ids.shape[1] :]
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"key_ranges must be a (start, end) pair, got {reprlib.repr(value)}.")
+    return side("start", value[0]), side("end", value[1])
 
 
 def _mask(value: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
-    mask = jnp.asarray(value)
+    mask = _array("mask", value)
     if mask.dtype != jnp.bool_:
         raise TypeError(
             f"mask must be boolean, True where a query may look, got {mask.dtype}. "
             "Pass an additive mask as bias."
         )
-    return _like_scores("mask", mask, scores_shape)
+    return _with_axes("mask", mask, _SCORE_AXES, scores_shape)
 
 
 def _bias(value: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
-    bias = jnp.asarray(value)
+    bias = _array("bias", value)
     if not jnp.issubdtype(bias.dtype, jnp.floating):
         raise TypeError(f"bias must be floating point, got {bias.dtype}. Pass booleans as mask.")
-    return _like_scores("bias", bias, scores_shape)
+    return _with_axes("bias", bias, _SCORE_AXES, scores_shape)
 
 
-def _like_scores(name: str, x: jax.Array, scores_shape: tuple[int, ...]) -> jax.Array:
-    shape = (1,) * (4 - x.ndim) + x.shape
-    if x.ndim > 4 or any(n not in (1, full) for n, full in zip(shape, scores_shape, strict=True)):
-        raise ValueError(
-            f"{name} must broadcast to [batch, heads, q_len, kv_len] = {scores_shape}, "
-            f"got {x.shape}."
-        )
+def _with_axes(name: str, x: jax.Array, axes: str, full: tuple[int, ...]) -> jax.Array:
+    """`x` with as many axes as `full`, to which it broadcasts."""
+    shape = (1,) * (len(full) - x.ndim) + x.shape
+    if x.ndim > len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
+        raise ValueError(f"{name} must broadcast to {axes} = {full}, got {x.shape}.")
     return x.reshape(shape)
 
 
-def _sinks(value: ArrayLike, heads: int) -> jax.Array:
-    sinks = jnp.asarray(value)
-    if sinks.shape != (heads,):
-        raise ValueError(f"sinks must hold one logit a query head, ({heads},), got {sinks.shape}.")
-    return sinks.astype(jnp.float32)
+def _per_head(name: str, value: ArrayLike, heads: int) -> jax.Array:
+    x = _array(name, value)
+    if x.shape != (heads,):
+        raise ValueError(f"{name} must hold one number a query head, ({heads},), got {x.shape}.")
+    return x.astype(jnp.float32)

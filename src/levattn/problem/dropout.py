@@ -30,8 +30,9 @@ def threshold(rate: float) -> int:
 
 def keep(seeds: jax.Array, queries: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
     """bool [..., queries, keys] for seeds [..., 2] and two vectors of positions."""
-    by_query = seeds[..., :1] + queries.astype(jnp.uint32) * _QUERY_STEP
-    by_key = seeds[..., 1:] + keys.astype(jnp.uint32) * _KEY_STEP
+    leading = (None,) * (seeds.ndim - 1)
+    by_query = seeds[..., :1] + queries[leading].astype(jnp.uint32) * _QUERY_STEP
+    by_key = seeds[..., 1:] + keys[leading].astype(jnp.uint32) * _KEY_STEP
     x = by_query[..., :, None] ^ by_key[..., None, :]
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)

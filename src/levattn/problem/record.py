@@ -1,5 +1,6 @@
 """What an attention call asks for: everything that is known at trace time, and no arrays."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -8,7 +9,10 @@ from jax.lax import PrecisionLike
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """One device's share of an attention call. Frozen and hashable, so it can key caches."""
+    """One device's share of an attention call. Frozen and hashable, so it can key caches.
+
+    A field with a default is a feature. A backend must declare each that it honours.
+    """
 
     batch: int
     q_len: int
@@ -26,14 +30,17 @@ class Problem:
     bidirectional_window: int | None = None
     """Query i sees the keys with |i - j| <= bidirectional_window."""
     shifted: bool = False
-    """The three fields above do not tell the whole band (a causal offset moves it, for one), so
-    only `Operands.band` does."""
+    """The three fields above do not tell where the spans lie: a causal offset moves them, and so
+    does a shard's place in its row."""
+    ranged: bool = False
+    """The call has key ranges, so the spans may be anything."""
     packed: bool = False
     """The call has segment ids."""
     has_mask: bool = False
     mask_per_head: bool = False
     """The explicit mask differs between heads."""
     has_bias: bool = False
+    has_alibi: bool = False
     has_sinks: bool = False
     soft_cap: float | None = None
     dropout_rate: float = 0.0
@@ -41,6 +48,19 @@ class Problem:
     """Repeats of the backward pass must give equal bits."""
     precision: PrecisionLike = None
     """Of the matrix products. Always None for 16-bit inputs, whose products it cannot change."""
+    return_lse: bool = False
+
+    @property
+    def features(self) -> dict[str, object]:
+        """Those that are set, with their values."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        values = {name: getattr(self, name) for name in FEATURES}
+        return {name: value for name, value in values.items() if value != defaults[name]}
+
+    @property
+    def wide_dtype(self) -> str:
+        """Of the scores and the softmax."""
+        return "float64" if self.dtype == "float64" else "float32"
 
     @property
     def group(self) -> int:
@@ -63,16 +83,23 @@ class Problem:
             f"bidirectional_window={self.bidirectional_window}": (
                 self.bidirectional_window is not None
             ),
+            "ranges": self.ranged,
             "packed": self.packed,
             "mask": self.has_mask,
             "bias": self.has_bias,
+            "alibi": self.has_alibi,
             "sinks": self.has_sinks,
             f"soft_cap={self.soft_cap}": self.soft_cap is not None,
             f"dropout={self.dropout_rate:g}": self.dropout_rate > 0,
             "deterministic": self.deterministic,
+            "lse": self.return_lse,
         }
         return " ".join(words + [text for text, present in details.items() if present])
 
+
+FEATURES = tuple(
+    f.name for f in dataclasses.fields(Problem) if f.default is not dataclasses.MISSING
+)
 
 LLAMA_LAYER = Problem(
     batch=8,

@@ -7,8 +7,6 @@ it does not matter which ranks trace which functions.
 
 import dataclasses
 import functools
-import io
-import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,13 +14,12 @@ from typing import Any
 import jax
 
 from levattn.backends import BACKENDS
-from levattn.machines import environment
+from levattn.machines import detection
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
 from levattn.request import AttentionBackend, Request
-from levattn.selection import log as decision_log
-from levattn.selection import probe
+from levattn.selection import log, probe
 from levattn.selection.choice import Decision, select
 
 WAIT_SECONDS = 40.0
@@ -34,6 +31,12 @@ _RANKS_NAMED = 8
 
 def needed() -> bool:
     return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def own_machine() -> Environment:
+    """The one that the ranks report: that of JAX's default backend."""
+    with jax.default_device(None):
+        return detection.current()
 
 
 def is_spokesman() -> bool:
@@ -90,13 +93,13 @@ def machines() -> dict[int, Environment]:
     _publish()
     deadline = time.monotonic() + WAIT_SECONDS
     while True:
-        entries = _store().key_value_dir_get_bytes(_FOLDER)
+        entries = _store().key_value_dir_get(_FOLDER)
         if len(entries) == jax.process_count() or time.monotonic() > deadline:
             break
         time.sleep(0.2)
-    found = {int(key.rpartition("/")[2]): _Unpickler(io.BytesIO(v)).load() for key, v in entries}
+    found = {int(key.rpartition("/")[2]): Environment.from_json(v) for key, v in entries}
     if silent := [rank for rank in range(jax.process_count()) if rank not in found]:
-        decision_log.logger.warning(
+        log.logger.warning(
             "levattn: heard nothing from %s in %.0f s, so the choice of backend may not suit "
             "all ranks. Fix: set attention_backend, or call levattn.enable, on every rank",
             _name(silent),
@@ -108,14 +111,14 @@ def machines() -> dict[int, Environment]:
 @functools.cache
 def _publish() -> None:
     if needed():
-        _store().key_value_set_bytes(f"{_FOLDER}{jax.process_index()}", pickle.dumps(_probed()))
+        _store().key_value_set(f"{_FOLDER}{jax.process_index()}", _probed().to_json())
 
 
 def _probed() -> Environment:
     """This machine with its probes done: other ranks cannot ask for one later."""
-    machine = environment.current()
+    machine = own_machine()
     usable = [name for name in BACKENDS if select(LLAMA_LAYER, machine, Request((name,))).backend]
-    failed = tuple((name, error) for name in usable if (error := probe.failure(name)))
+    failed = tuple((name, error) for name in usable if (error := probe.failure(name, machine)))
     return dataclasses.replace(machine, failed_probes=failed)
 
 
@@ -123,17 +126,6 @@ def _store() -> Any:
     from jax._src.distributed import global_state  # JAX has no public name for its client
 
     return global_state.client
-
-
-class _Unpickler(pickle.Unpickler):
-    """The coordinator checks nobody's identity, so an entry may build our records and no more."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("levattn.") and name.isidentifier():
-            found = super().find_class(module, name)
-            if isinstance(found, type) and found.__module__ == module:
-                return found
-        raise pickle.UnpicklingError(f"{module}.{name} is no part of an environment")
 
 
 def _name(ranks: Sequence[int]) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from levattn.backends import BACKENDS, install
-from levattn.backends.cudnn import call as cudnn_call
+from levattn.backends import BACKENDS, install, limits
+from levattn.backends.cudnn.graph import Graph
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import Problem
@@ -18,6 +18,15 @@ class BackendUnavailableError(ValueError):
 
 
 @dataclass(frozen=True)
+class Stock:
+    """What Levanter would run for a call by itself."""
+
+    name: str
+    has_blackwell_kernel: bool = False
+    """It is one of Levanter's CuTe kernels, is installed, and takes this call."""
+
+
+@dataclass(frozen=True)
 class Decision:
     problem: Problem
     environment: Environment
@@ -26,6 +35,20 @@ class Decision:
     """Never AUTO. None when every candidate objects."""
     passed_over: tuple[tuple[AttentionBackend, Objection], ...]
     """Every objection of every candidate that ranks above `backend`."""
+    stock: Stock | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of how the call is served."""
+        if self.backend is None:
+            return []
+        if self.backend is AttentionBackend.LEVANTER:
+            if self.stock and _stock_leads(self.environment, self.stock):
+                return [f"levanter runs its own {self.stock.name}: we have no kernel for Blackwell"]
+            return []
+        notes = BACKENDS[self.backend].notes(self.problem, self.environment)
+        replaced = [f"replaces Levanter's {self.stock.name}"] if self.stock else []
+        return [f"{self.backend} {note}" for note in notes + replaced]
 
     def __str__(self) -> str:
         call = f"{self.problem} on {self.environment.device}"
@@ -33,8 +56,17 @@ class Decision:
             headline = f"levattn: attention backend {self.request} cannot serve {call}"
         else:
             headline = f"levattn: using {self.backend} for {call}"
-        reasons = [f"  {backend}: {objection}" for backend, objection in self.passed_over]
-        return "\n".join([headline, *reasons])
+        reasons = [
+            f"  {backend}: {self._advise(objection)}" for backend, objection in self.passed_over
+        ]
+        return "\n".join([headline, *reasons, *(f"  {note}" for note in self.notes)])
+
+    def _advise(self, objection: Objection) -> Objection:
+        """Another backend is a way out only for a call that has stopped, and has not tried them."""
+        tried_all = {AttentionBackend.AUTO, AttentionBackend.REFERENCE} & set(self.request.backends)
+        if self.backend is not None or tried_all or objection.fix:
+            return objection
+        return Objection(objection.reason, "ask for the backend auto, or add reference to the list")
 
 
 def select(
@@ -43,27 +75,30 @@ def select(
     request: Request,
     *,
     from_levanter: bool = False,
+    stock: Stock | None = None,
     objections: Sequence[Objection] = (),
 ) -> Decision:
     """The first candidate with no objection to the call's forward or backward pass.
 
-    Only a call that came `from_levanter` can be handed back to it. `objections` are the caller's
+    Only a call that came `from_levanter` can be handed back to it, and `stock` says to what.
+    `objections` are the caller's
     own, such as an argument that `Problem` cannot express; they count against all our backends.
     """
     passed_over: list[tuple[AttentionBackend, Objection]] = []
-    for backend in _candidates(request, _ranking(problem, environment, from_levanter)):
+    for backend in _candidates(request, _ranking(problem, environment, from_levanter, stock)):
         if backend is AttentionBackend.LEVANTER:
             found = list(_against_levanter(problem, environment, from_levanter))
         else:
             found = [
                 *objections,
                 *BACKENDS[backend].objections(problem, environment),
+                *limits.undeclared(problem, BACKENDS[backend].HONOURS),
                 *install.objections(backend, environment),
             ]
         if not found:
-            return Decision(problem, environment, request, backend, tuple(passed_over))
+            return Decision(problem, environment, request, backend, tuple(passed_over), stock)
         passed_over += [(backend, objection) for objection in found]
-    return Decision(problem, environment, request, None, tuple(passed_over))
+    return Decision(problem, environment, request, None, tuple(passed_over), stock)
 
 
 def _against_levanter(
@@ -79,7 +114,7 @@ def _against_levanter(
     if asked_of_us and environment.platform in ("cuda", "rocm"):
         yield Objection(
             f"cannot promise a deterministic backward on {environment.device}",
-            "remove attention_deterministic, or use another backend",
+            "remove attention_deterministic",
         )
 
 
@@ -94,7 +129,7 @@ def _candidates(request: Request, ranking: list[AttentionBackend]) -> list[Atten
 
 
 def _ranking(
-    problem: Problem, environment: Environment, from_levanter: bool
+    problem: Problem, environment: Environment, from_levanter: bool, stock: Stock | None
 ) -> list[AttentionBackend]:
     """What `auto` stands for, best first."""
     fused = [AttentionBackend.FLASH, AttentionBackend.CUDNN]
@@ -105,10 +140,16 @@ def _ranking(
         return ours
     if environment.platform == "tpu":
         return [AttentionBackend.LEVANTER]  # it has a fused TPU kernel and we have none
+    if stock and _stock_leads(environment, stock):
+        return [AttentionBackend.LEVANTER, *ours]
     return [*ours, AttentionBackend.LEVANTER]  # reached only through the caller's objections
+
+
+def _stock_leads(environment: Environment, stock: Stock) -> bool:
+    return stock.has_blackwell_kernel and (environment.compute_capability or (0, 0)) >= _BLACKWELL
 
 
 def _cudnn_leads(problem: Problem, environment: Environment) -> bool:
     """cuDNN has kernels for Blackwell and we have none, but it skips no work in a dense mask."""
     capability = environment.compute_capability or (0, 0)
-    return capability >= _BLACKWELL and not cudnn_call.Plan.of(problem).dense
+    return capability >= _BLACKWELL and not Graph.of(problem).dense

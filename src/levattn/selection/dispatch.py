@@ -1,23 +1,18 @@
-"""The two steps after `arguments.normalise`: decide on a backend, then run it."""
+"""Decides on a backend for a real call: selects, probes, agrees with other ranks, and logs."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import jax
-
-from levattn import contexts, request
-from levattn.backends import BACKENDS, first_order
-from levattn.machines import environment
+from levattn import request, settings
+from levattn.backends.runner import Runner
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import Problem
-from levattn.problem.operands import Operands
 from levattn.request import AttentionBackend, RequestLike
-from levattn.selection import agreement, probe
-from levattn.selection import log as decision_log
-from levattn.selection.choice import BackendUnavailableError, Decision, select
+from levattn.selection import agreement, log, probe
+from levattn.selection.choice import BackendUnavailableError, Decision, Stock, select
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,46 +23,52 @@ class _Rehearsal:
 
 def decide(
     problem: Problem,
+    machine: Environment,
     backend: RequestLike | None = None,
     *,
-    from_levanter: bool = False,
+    stock: Stock | None = None,
     objections: Sequence[Objection] = (),
-) -> AttentionBackend:
-    """Selects for this machine and logs the choice, or raises with every reason.
+) -> Runner:
+    """Selects for the machine and logs the choice, or raises with every reason.
 
-    `backend=None` means the enabled request, else auto. The keywords are those of `select`.
+    `backend=None` means the enabled request, else auto. Only a call from Levanter has `stock`.
     """
     if backend is None:
-        backend = request.settings().request or request.AUTO
+        backend = settings.current().request or request.AUTO
     choose = functools.partial(
         select,
         problem,
         request=request.parse(backend),
-        from_levanter=from_levanter,
+        from_levanter=stock is not None,
+        stock=stock,
         objections=objections,
     )
-    if (rehearsal := contexts.rehearsal.value) is not None:
-        decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose)
+    if (rehearsal := settings.rehearsal.value) is not None:
+        decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose, machine)
         rehearsal.decisions.append(decision)
-        return AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE
-    together = agreement.needed()
-    decision = agreement.decide(choose, agreement.machines()) if together else probed(choose)
+        return Runner(
+            AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE, machine
+        )
+    together = agreement.needed() and machine == agreement.own_machine()
+    decision = (
+        agreement.decide(choose, agreement.machines()) if together else probed(choose, machine)
+    )
     if decision.backend is None:
         raise BackendUnavailableError(str(decision))
-    if agreement.is_spokesman():
-        decision_log.record(decision)
-    return decision.backend
+    if not together or agreement.is_spokesman():
+        log.record(decision)
+    return Runner(decision.backend, machine)
 
 
-def probed(choose: Callable[[Environment], Decision]) -> Decision:
-    """The decision for this machine, once the backend that it takes has passed its probe."""
-    machine = environment.current()
+def probed(choose: Callable[[Environment], Decision], machine: Environment) -> Decision:
+    """The decision for a local machine, once its backend has passed its probe."""
+    known = machine
     while True:
-        decision = choose(machine)
-        if decision.backend is None or (error := probe.failure(decision.backend)) is None:
+        decision = choose(known)
+        if decision.backend is None or (error := probe.failure(decision.backend, machine)) is None:
             return decision
-        failed = (*machine.failed_probes, (decision.backend, error))
-        machine = dataclasses.replace(machine, failed_probes=failed)
+        failed = (*known.failed_probes, (decision.backend, error))
+        known = dataclasses.replace(known, failed_probes=failed)
 
 
 @contextmanager
@@ -77,11 +78,5 @@ def rehearse(machine: Environment | None = None) -> Iterator[list[Decision]]:
     They are neither logged nor raised, and the trace goes on with a backend that runs anywhere.
     """
     rehearsal = _Rehearsal(machine, [])
-    with contexts.rehearsal(rehearsal):
+    with settings.rehearsal(rehearsal):
         yield rehearsal.decisions
-
-
-def run(backend: AttentionBackend, problem: Problem, operands: Operands) -> jax.Array:
-    """[batch, q_len, heads, value_size] from one of our own backends."""
-    attend = functools.partial(BACKENDS[backend].attend, problem)
-    return first_order.guard(backend, attend, operands) if backend.fused else attend(operands)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from levattn.backends import BACKENDS
+from levattn.backends.runner import Runner
+from levattn.machines.environment import Environment
 from levattn.objection import quote
 from levattn.problem import arguments, oracle
 from levattn.request import AttentionBackend
@@ -16,38 +17,47 @@ from levattn.request import AttentionBackend
 OFF_SWITCH = "LEVATTN_SKIP_PROBE"
 
 
-def failure(backend: AttentionBackend) -> str | None:
+def failure(backend: AttentionBackend, machine: Environment) -> str | None:
     """What went wrong, if anything. A fused backend runs once a process; the others never."""
     skipped = os.environ.get(OFF_SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off")
-    return None if skipped or not backend.fused else _run_once(backend)
+    return None if skipped or not backend.fused else _run_once(Runner(backend, machine))
 
 
 @functools.cache
-def _run_once(backend: AttentionBackend) -> str | None:
+def _run_once(runner: Runner) -> str | None:
     # JAX keeps the current trace and mesh for each thread, so a new one is outside both.
     with ThreadPoolExecutor(1, thread_name_prefix="levattn-probe") as pool:
-        error = pool.submit(_check, backend).exception()
+        error = pool.submit(_check, runner).exception()
     return None if error is None else quote(error)
 
 
-def _check(backend: AttentionBackend) -> None:
+def _check(runner: Runner) -> None:
+    _check_call(runner, (np.arange(128)[None] >= 50).astype(np.int32))
+    # Without ids cuDNN builds another graph, which is the one that auto prefers on Blackwell.
+    if runner.backend is AttentionBackend.CUDNN:
+        _check_call(runner, None)
+
+
+def _check_call(runner: Runner, ids: np.ndarray | None) -> None:
     random = np.random.default_rng(0)
     q, k, v, d_out = (
         random.standard_normal((1, 128, heads, 64)).astype(jnp.bfloat16) for heads in (2, 1, 1, 2)
     )
-    ids = (np.arange(128)[None] >= 50).astype(np.int32)
 
     @jax.jit
-    def both_passes(qkv: list[jax.Array], ids: jax.Array, d_out: jax.Array) -> list[jax.Array]:
+    def both_passes(
+        qkv: list[jax.Array], ids: jax.Array | None, d_out: jax.Array
+    ) -> list[jax.Array]:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             call = arguments.normalise(q, k, v, causal=True, segment_ids=ids)
-            return BACKENDS[backend].attend(*call)
+            return runner.attend(*call).out
 
         out, pull_back = jax.vjp(attend, *qkv)
         return [out, *pull_back(d_out)]
 
     # This process's own device: a probe must not wait for other processes.
-    inputs = jax.device_put(([q, k, v], ids, d_out), jax.local_devices()[0])
+    device = jax.local_devices(backend="cpu" if runner.machine.platform == "cpu" else None)[0]
+    inputs = jax.device_put(([q, k, v], ids, d_out), device)
     got = dict(zip(("out", "q", "k", "v"), jax.device_get(both_passes(*inputs)), strict=True))
     deviations = oracle.compare(got, d_out, q=q, k=k, v=v, causal=True, segment_ids=ids)
     for name, deviation in deviations.items():

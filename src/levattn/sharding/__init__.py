@@ -6,28 +6,29 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from levattn.backends import sharded_vmap
+from levattn.backends.runner import Runner
 from levattn.problem import Problem
-from levattn.problem.operands import Operands
-from levattn.request import AttentionBackend
-from levattn.selection import dispatch
-from levattn.sharding import local as sharding_local
-from levattn.sharding.cutting import Axes, Plan, cut
+from levattn.problem.operands import DECLARATIONS, Operands
+from levattn.problem.result import Result
+from levattn.sharding import cutting, local
+from levattn.sharding.cutting import Axes, Cut
 
 _USUAL_DIMENSION = {"context": 1, "model": 2, "tensor": 2}
 """What a mesh axis of this name splits when nothing else tells. Any other splits the batch."""
 
 
-def plan(problem: Problem, operands: Operands, spec: PartitionSpec | None = None) -> Plan:
+def cut_for(problem: Problem, operands: Operands, spec: PartitionSpec | None = None) -> Cut:
     """How to cut the call over the current mesh. `spec` is q's sharding, if the caller knows it."""
     mesh = _mesh(operands.q)
     if spec is not None:
         _check(spec, mesh)
     if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
-        return Plan(whole=problem)
+        return Cut(whole=problem)
     batch, positions, heads = _of(operands.q, mesh) if spec is None else _dimensions(spec)
     # Splitting keys that are known to be whole would only make us gather them again.
     split = set(_of(operands.k, mesh)[1]) | set(mesh.auto_axes)
-    return cut(
+    return cutting.over(
         problem,
         mesh,
         batch=batch,
@@ -38,22 +39,22 @@ def plan(problem: Problem, operands: Operands, spec: PartitionSpec | None = None
     )
 
 
-def run(backend: AttentionBackend, plan: Plan, operands: Operands) -> jax.Array:
-    """[batch, q_len, heads, value_size], sharded as the plan has q."""
-    operands = sharding_local.vary_alike(operands)
-    if plan.mesh is None:
-        return dispatch.run(backend, plan.whole, operands)
-    return _run_sharded(backend, plan, operands)
+def run(runner: Runner, cut: Cut, operands: Operands) -> Result:
+    """The result is sharded as the cut has q."""
+    operands = local.vary_alike(operands)
+    if cut.mesh is None:
+        return runner.attend(cut.whole, operands)
+    return _run_sharded(runner, cut, operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_sharded(backend: AttentionBackend, plan: Plan, operands: Operands) -> jax.Array:
-    mesh, specs = plan.mesh, _specs(plan, operands)
+def _run_sharded(runner: Runner, cut: Cut, operands: Operands) -> Result:
+    mesh, specs = cut.mesh, _specs(cut, operands)
     assert mesh is not None
     if mesh.explicit_axes:  # shard_map moves no data along these by itself
         operands = jax.tree.map(functools.partial(_reshard, mesh), operands, specs)
-    attend = functools.partial(dispatch.run, backend, plan.local)
-    body: Any = functools.partial(sharding_local.serve, plan, attend)
+    attend = functools.partial(runner.attend, cut.local)
+    body: Any = functools.partial(local.serve, cut, attend)
     if jax.typeof(operands.q).manual_axis_type.varying:
         # The caller's shard_map left us some axes. JAX cannot lower residuals that vary over both
         # its axes and ours, so keep none.
@@ -61,38 +62,30 @@ def _run_sharded(backend: AttentionBackend, plan: Plan, operands: Operands) -> j
     return jax.shard_map(
         body,
         mesh=mesh,
-        axis_names=frozenset(mesh.axis_names) - set(mesh.manual_axes),
+        axis_names=frozenset(mesh.axis_names) - {*mesh.manual_axes, *sharded_vmap.explicit_axes()},
         in_specs=(specs,),
         out_specs=specs.q,
         # Unchecked, backward sums over idle axes for nothing. Checked, a sharded vmap fails.
-        check_vma=not plan.vmapped,
+        check_vma=not cut.vmapped,
     )(operands)
 
 
-def _specs(plan: Plan, operands: Operands) -> Any:
+def _specs(cut: Cut, operands: Operands) -> Any:
     """An `Operands` of partition specs."""
-    batch, positions, heads = plan.batch, plan.positions, plan.heads
-    keys, scores = (batch, plan.kv_positions, plan.kv_heads), (batch, heads, positions)
-    dimensions = {
-        "q": (batch, positions, heads),
-        "k": keys,
-        "v": keys,
-        "band": (batch,),
-        "q_ids": (batch, positions),
-        "kv_ids": (batch,),
-        "mask": scores,
-        "bias": scores,
-        "sinks": (heads,),
-        "dropout_seeds": (batch, heads),
+    splits = {
+        "batch": cut.batch,
+        "query": cut.positions,
+        "key": cut.kv_positions,
+        "head": cut.heads,
+        "kv_head": cut.kv_heads,
     }
 
     def spec(name: str, x: jax.Array) -> PartitionSpec:
         # A mask or a bias is not split where it broadcasts.
-        pairs = zip(dimensions[name], x.shape, strict=False)
-        return PartitionSpec(*(axes if size >= plan.size(axes) else () for axes, size in pairs))
+        pairs = zip(map(splits.__getitem__, DECLARATIONS[name].axes), x.shape, strict=False)
+        return PartitionSpec(*(axes if size >= cut.size(axes) else () for axes, size in pairs))
 
-    present = {name: x for name, x in operands._asdict().items() if x is not None}
-    specs: dict[str, Any] = {name: spec(name, x) for name, x in present.items()}
+    specs: dict[str, Any] = {name: spec(name, x) for name, x in operands.present().items()}
     return Operands(**specs)
 
 
@@ -102,10 +95,9 @@ def _reshard(mesh: Mesh | AbstractMesh, x: jax.Array, spec: PartitionSpec) -> ja
 
 
 def _vmapped_axes() -> Axes:
-    """The `spmd_axis_name` of any enclosing vmap, which Haliax's sets from its axis mapping."""
-    from jax._src.core import get_axis_env  # JAX has no public way to ask
-
-    return tuple(sorted(map(str, get_axis_env().spmd_axis_names)))
+    """Those of any enclosing vmap. Haliax's sets `spmd_axis_name` from its axis mapping."""
+    named = sharded_vmap.axis_environment().spmd_axis_names
+    return tuple(sorted(map(str, named))) + sharded_vmap.explicit_axes()
 
 
 def _concrete_sharding(x: jax.Array) -> NamedSharding | None:

@@ -14,7 +14,7 @@ Axes = tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Cut:
     whole: Problem
     mesh: Mesh | AbstractMesh | None = None
     """None when there is nothing to cut, and no `shard_map` is needed."""
@@ -39,7 +39,7 @@ class Plan:
 
     @property
     def banded(self) -> bool:
-        """The mask depends on a query's position."""
+        """The problem describes its mask by the queries' positions."""
         whole = self.whole
         windowed = whole.window is not None or whole.bidirectional_window is not None
         return whole.causal or whole.shifted or windowed
@@ -52,7 +52,11 @@ class Plan:
         a window of up to half the row, the busiest device would gain nothing by that.
         """
         whole, shards = self.whole, self.size(self.positions)
-        grows = whole.causal if whole.window is None else 2 * whole.window > whole.q_len
+        grows = (
+            (whole.causal or whole.ranged)
+            if whole.window is None
+            else 2 * whole.window > whole.q_len
+        )
         return 2 if grows and shards > 1 and whole.q_len % (2 * shards) == 0 else 1
 
     @property
@@ -71,7 +75,7 @@ class Plan:
         )
 
 
-def cut(
+def over(
     problem: Problem,
     mesh: Mesh | AbstractMesh,
     *,
@@ -80,11 +84,11 @@ def cut(
     heads: Sequence[str] = (),
     keys_are_split: bool = True,
     vmapped: Axes = (),
-) -> Plan:
-    """A plan with as many of the wanted axes as divide their dimension. The rest replicate."""
+) -> Cut:
+    """A cut with as many of the wanted axes as divide their dimension. The rest replicate."""
     taken = mesh.manual_axes + vmapped
     free = {name: size for name, size in mesh.shape.items() if name not in taken}
-    plan = Plan(
+    cut = Cut(
         whole=problem,
         mesh=mesh,
         batch=_claim(free, batch, problem.batch),
@@ -92,9 +96,9 @@ def cut(
         heads=_claim(free, heads, problem.heads),
         vmapped=vmapped,
     )
-    if keys_are_split and problem.kv_len % plan.size(plan.positions) == 0:
-        return dataclasses.replace(plan, kv_positions=plan.positions)
-    return plan
+    if keys_are_split and problem.kv_len % cut.size(cut.positions) == 0:
+        return dataclasses.replace(cut, kv_positions=cut.positions)
+    return cut
 
 
 def _claim(free: dict[str, int], wanted: Sequence[str], length: int) -> Axes:

@@ -2,8 +2,8 @@
 
 namespace levattn::cuda::hopper {
 
-size_t backward_workspace_bytes(const Shape& shape) {
-  return fused::holds(shape) ? fused::workspace_bytes(shape) : split::kWorkspaceBytes;
+size_t backward_bytes(const Demand& demand) {
+  return (fused::holds(demand.shape) ? fused::workspace_bytes : split::workspace_bytes)(demand);
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,

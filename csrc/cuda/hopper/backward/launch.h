@@ -9,15 +9,14 @@ namespace levattn::cuda::hopper {
 // sizes up to 128.
 namespace fused {
 bool holds(const Shape& shape);
-size_t workspace_bytes(const Shape& shape);
-void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-              cudaStream_t stream);
+WorkspaceBytes workspace_bytes;
+Backward backward;
 }  // namespace fused
 
 // One kernel for each of dq, dk and dv, with eight products between them. No sum crosses blocks, so
 // it is always deterministic.
 namespace split {
-inline constexpr size_t kWorkspaceBytes = 3 * sizeof(int);
+WorkspaceBytes workspace_bytes;
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, cudaStream_t stream);
 }  // namespace split
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cuda/attention/dropout.cuh"
-#include "cuda/attention/mask.cuh"
 #include "cuda/hopper/forward/layout.cuh"
 #include "cuda/hopper/ptx/stmatrix.cuh"
 
@@ -49,7 +48,7 @@ class Compute {
     turns_.pass();
     receive_scores<0>();
     Weights weights;
-    softmax_.start(scores_, p_.scale.to_logit, weights);
+    softmax_.start(scores_, p_.scale, weights);
     out_.clear();
     keep(weights);
   }
@@ -59,14 +58,14 @@ class Compute {
     end_turn_with_values();
     receive_scores<1>();
     Weights weights;
-    const bool fitted = softmax_.try_extend(scores_, p_.scale.to_logit, weights);
+    const bool fitted = softmax_.try_extend(scores_, p_.scale, weights);
     pin(weights);
     if (fitted) {
       receive_output();
     } else {
       float correction[2];
       receive_output();
-      softmax_.extend(scores_, p_.scale.to_logit, weights, correction);
+      softmax_.extend(scores_, p_.scale, weights, correction);
       out_.scale_rows(correction);
     }
     keep(weights);
@@ -78,7 +77,7 @@ class Compute {
     end_turn_with_values();
     receive_scores<1>();
     Weights weights;
-    softmax_.start(scores_, p_.scale.to_logit, weights);
+    softmax_.start(scores_, p_.scale, weights);
     // In straight-line code ptxas moves the wait for the output above the softmax, which undoes
     // their overlap. A second wait for the values returns at once, but it is a branch.
     pin(weights);
@@ -103,13 +102,15 @@ class Compute {
     shared_.item_ring.release(item_at_);
     item_at_.advance();
     queries_ = item.queries;
-    key_ = item.first_key;
-    tiles_left_ = uniform(item.key_tiles);
-    mask_.scattered = item.scattered;
+    keys_ = item.keys;
+    tile_ = {keys_.first};
+    tiles_left_ = uniform(keys_.count);
+    mask_.inexact = item.scattered;
     return tiles_left_ > 0;
   }
 
   LEVATTN_INLINE void begin_turn_with_scores() {
+    if (Variant::kGeneral) tile_ = Item::tile<Tiles, Variant>(keys_, tiles_left_);
     shared_.k_ring.wait(k_at_);
     turns_.take();
     issue_dots<T>(scores_, shared_.q[q_at_.slot()], warp_ / 4 * kWarpgroupRows,
@@ -122,7 +123,7 @@ class Compute {
     turns_.pass();
   }
 
-  // Leaves the scores capped and masked.
+  // Leaves the logits.
   template <int kPending>
   LEVATTN_INLINE void receive_scores() {
     await_products<kPending>(scores_);
@@ -132,11 +133,13 @@ class Compute {
       shared_.q_ring.release(q_at_);
       q_at_.advance();
     }
-    if (Variant::kExtras && p_.scale.capped()) p_.scale.cap(scores_);
-    mask_.apply(scores_, key_, [&] {
-      return RowIds::of_queries(p_.call, queries_.batch, position(queries_, 0),
-                                position(queries_, 1));
+    const auto stage = logits<Variant>(p_.call, p_.scale, mask_, tile_, [&] {
+      return QueryPlace{queries_.batch,
+                        {head(queries_, 0), head(queries_, 1)},
+                        {position(queries_, 0), position(queries_, 1)}};
     });
+    stage.template prefetch_bias<Tiles::kKeys>(tile_.position - Tiles::kKeys);
+    stage.compute(scores_);
   }
 
   LEVATTN_INLINE void receive_output() {
@@ -151,17 +154,17 @@ class Compute {
     if (Variant::kExtras && p_.call.dropout_seeds) {
       LEVATTN_UNROLLED(r, 2) {
         const Dropout dropout(p_.call, queries_.batch, head(queries_, r));
-        dropout.apply(weights_, r, position(queries_, r), key_);
+        dropout.apply(weights_, r, position(queries_, r), tile_.position);
       }
     }
-    key_ += Tiles::kKeys;
+    tile_.position += Tiles::kKeys;
   }
 
   LEVATTN_INLINE void finish_rows(Result (&results)[2]) const {
     LEVATTN_UNROLLED(r, 2) {
       const float* sinks = p_.arrays.sinks;
       const float sink = sinks ? sinks[head_index(queries_, r)] * kLog2E : -INFINITY;
-      results[r] = softmax_.finish(r, sink);
+      results[r] = softmax_.finish(r, sink, p_.scale);
       if (Variant::kExtras) results[r].gain *= p_.call.dropout_gain;
     }
   }
@@ -188,8 +191,8 @@ class Compute {
     }
     const int r = lane_index() % 4, q_len = p_.call.shape.q_len;
     if (r < 2 && position(at, r) < q_len) {
-      p_.arrays.lse[head_index(at, r) * q_len + position(at, r)] =
-          r ? results[1].lse : results[0].lse;
+      const Result result = r ? Result{results[1]} : Result{results[0]};
+      result.template store<Variant>(p_.arrays, head_index(at, r) * q_len + position(at, r));
     }
   }
 
@@ -213,7 +216,9 @@ class Compute {
   Cursor<Tiles::kKvSlots> k_at_, v_at_;
 
   Origin queries_;
-  int key_, tiles_left_;
+  Walk keys_;
+  Stop tile_;
+  int tiles_left_;
   RowMask mask_;
   RunningSoftmax<T> softmax_;
   Fragment<Tiles::kKeys> scores_;

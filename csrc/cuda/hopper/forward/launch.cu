@@ -14,9 +14,9 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
   if (warp < kMoverWarps) {
     become_mover<Tiles::kWarpgroups>();
     if (warp == 0) {
-      schedule_and_load_queries(params, shared);
+      schedule_and_load_queries<Tiles, Variant>(params, shared);
     } else if (warp == 1 && elect_one()) {
-      load_keys_and_values(params, shared);
+      load_keys_and_values<Tiles, Variant>(params, shared);
     }
   } else {
     become_computer<Tiles::kWarpgroups>();
@@ -24,13 +24,44 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
   }
 }
 
-// A warp stores whole positions, so a tile holds at most a warp's 16 rows of heads.
-int head_bits(int group) { return std::min(__builtin_ctz(group), 4); }
+// A warp stores whole positions, so a tile holds at most a warp's 16 rows of heads. Heads that have
+// masks of their own skip more if they do not share a tile.
+int head_bits(const Demand& demand) {
+  const int group = demand.shape.heads / demand.shape.kv_heads;
+  return demand.mask_heads > 1 ? 0 : std::min(__builtin_ctz(group), 4);
+}
 
-template <class Tiles>
-void launch(const Call& call, const ForwardArrays& arrays, int* queue, cudaStream_t stream) {
+// The general kernels take longest to compile, so they have fewer tilings.
+template <bool kGeneral, class Use>
+auto with_tiles(const Demand& demand, Use use) {
+  if constexpr (kGeneral) {
+    return with_first_fit<Size64, Size128, Size256>(demand.shape, use);
+  } else {
+    if (fits<Size64Grouped>(demand.shape) && head_bits(demand) > 0) return use(Size64Grouped{});
+    return with_first_fit<Size64, Size128, Size192, Size256>(demand.shape, use);
+  }
+}
+
+struct Workspace {
+  int* queue;
+  TileLists lists;
+  size_t bytes;
+
+  template <class Tiles>
+  Workspace(Tiles, const Demand& demand, void* memory) {
+    Carver carver(memory);
+    const int heads = 1 << head_bits(demand);
+    queue = carver.take<int>(1);
+    lists = TileLists::carve(carver, demand, true, Tiles::kRows / heads, Tiles::kKeys, heads);
+    bytes = carver.bytes();
+  }
+};
+
+template <class Tiles, class Variant>
+void launch(const Call& call, const ForwardArrays& arrays, const Workspace& work,
+            cudaStream_t stream) {
   const Shape& s = call.shape;
-  const int group = s.heads / s.kv_heads, bits = head_bits(group), heads = 1 << bits;
+  const int group = s.heads / s.kv_heads, bits = head_bits(demand_of(call)), heads = 1 << bits;
   const int64_t key_head_bytes = int64_t{s.kv_len} * (s.head_size + s.value_size) * 2;
   const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kRows, heads),
                       .k = tensor_map(like_k(s, call.k), Tiles::kKeys),
@@ -43,24 +74,31 @@ void launch(const Call& call, const ForwardArrays& arrays, int* queue, cudaStrea
                       .order = SectionOrder::within_cache(int64_t{s.batch} * (s.heads / heads),
                                                           ceil_div(s.q_len, Tiles::kRows / heads),
                                                           group / heads, key_head_bytes),
-                      .queue = queue};
-  with_variant(call, [&](auto variant) {
-    launch_persistent<Shared<Tiles>>(kernel<Tiles, decltype(variant)>, Tiles::kWarpgroups,
-                                     params.order.count(), params, stream);
-  });
+                      .queue = work.queue,
+                      .lists = work.lists};
+  check(cudaMemsetAsync(work.queue, 0, sizeof(int), stream), "clearing the work queue");
+  fill_tile_lists(call, work.lists, stream);
+  launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kWarpgroups, params.order.count(),
+                                   params, stream);
 }
 
 }  // namespace forward_pass
 
+size_t forward_bytes(const Demand& demand) {
+  using namespace forward_pass;
+  // Only a dense mask makes it depend on the tiles.
+  return with_tiles<true>(demand,
+                          [&](auto tiles) { return Workspace(tiles, demand, nullptr).bytes; });
+}
+
 void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream) {
   using namespace forward_pass;
-  check(cudaMemsetAsync(workspace, 0, kForwardWorkspaceBytes, stream), "clearing the work queue");
-  const Shape& s = call.shape;
-  const auto run = [&]<class Tiles>(Tiles) {
-    launch<Tiles>(call, arrays, static_cast<int*>(workspace), stream);
-  };
-  if (fits<Size64Grouped>(s) && head_bits(s.heads / s.kv_heads) > 0) return run(Size64Grouped{});
-  with_first_fit<Size64, Size128, Size192, Size256>(s, run);
+  const Demand demand = demand_of(call);
+  with_variant(call, [&]<class Variant>(Variant) {
+    with_tiles<Variant::kGeneral>(demand, [&]<class Tiles>(Tiles tiles) {
+      launch<Tiles, Variant>(call, arrays, Workspace(tiles, demand, workspace), stream);
+    });
+  });
 }
 
 }  // namespace levattn::cuda::hopper

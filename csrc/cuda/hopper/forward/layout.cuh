@@ -5,6 +5,7 @@
 // would, so it wastes less at the diagonal and at the edges of documents.
 #pragma once
 
+#include "cuda/attention/logits.cuh"
 #include "cuda/attention/softmax.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
@@ -58,13 +59,21 @@ struct Params {
   int head_bits;  // a tile holds 1 << head_bits heads
   SectionOrder order;
   int* queue;
+  TileLists lists;
 };
 
 struct Item {
   Origin queries;
-  int first_key;
-  int key_tiles;  // 0 ends the block's work
   int scattered;
+  Walk keys;  // with no tiles, it ends the block's work
+
+  // Under a bias the nearest keys tend to have the largest logits. If they come first, the
+  // softmax's shift seldom has to rise.
+  template <class Tiles, class Variant>
+  static LEVATTN_INLINE Stop tile(const Walk& keys, int tiles_left) {
+    return keys.at<Variant>(Variant::kGeneral ? tiles_left - 1 : keys.count - tiles_left,
+                            Tiles::kKeys);
+  }
 };
 
 template <class Tiles>

@@ -2,30 +2,33 @@
 // their way while this one's keys still stream.
 #pragma once
 
-#include "cuda/attention/mask.cuh"
 #include "cuda/hopper/forward/layout.cuh"
 
 namespace levattn::cuda::hopper::forward_pass {
 
 // Copies the item's spans to `spans`, and finds the keys that it needs.
-template <class Tiles>
+template <class Tiles, class Variant>
 LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
   const Shape& shape = p.call.shape;
   const auto [head_set, rank] = p.order.item(index);
   const int sets_per_row = shape.heads >> p.head_bits, positions = Tiles::kRows >> p.head_bits;
+  // Rows of the batch that share a bias go side by side, to share its reads in L2.
+  const int sharers = Variant::kGeneral ? p.call.bias.examples_per_entry : 1;
+  const int own_set = head_set / sharers;
   // Under a causal mask the last queries have the most work, so they go first.
-  const Origin at{head_set / sets_per_row, (p.order.tiles - 1 - rank) * positions,
-                  head_set % sets_per_row << p.head_bits};
+  const Origin at{own_set / sets_per_row * sharers + head_set % sharers,
+                  (p.order.tiles - 1 - rank) * positions, own_set % sets_per_row << p.head_bits};
 
-  const int scattered = p.call.plan.scattered[at.batch];
+  const RowPlan row = p.call.plan.rows[at.batch];
   const Hull keys = gather_spans(p.call.plan.q_spans + int64_t{at.batch} * shape.q_len, shape.q_len,
                                  at.position, positions, spans);
-  // Queries that see nothing get one masked tile, which spares the pipeline a special case.
-  if (keys.empty()) return {at, 0, 1, false};
-  return {at, keys.begin, ceil_div(keys.end - keys.begin, Tiles::kKeys), scattered};
+  const Walk walk = Variant::kGeneral && p.call.mask.data
+                        ? Walk::listed(p.lists, at.batch, at.head, at.position)
+                        : Walk::over(keys, Tiles::kKeys);
+  return {at, row.scattered, walk.at_least_one().before(row.key_end, shape.kv_len, Tiles::kKeys)};
 }
 
-template <class Tiles>
+template <class Tiles, class Variant>
 LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& shared) {
   Cursor<Shared<Tiles>::kItemSlots> item_at;
   Cursor<Tiles::kQSlots> q_at;
@@ -33,7 +36,8 @@ LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& sh
     Barrier& described = shared.item_ring.claim(item_at);
     const int index = claim_item(p.queue);
     const bool done = index >= p.order.count();
-    const Item item = done ? Item{} : describe_item<Tiles>(p, index, shared.spans[item_at.slot()]);
+    const Item item =
+        done ? Item{} : describe_item<Tiles, Variant>(p, index, shared.spans[item_at.slot()]);
     __syncwarp();
     if (elect_one()) {
       shared.items[item_at.slot()] = item;
@@ -47,7 +51,7 @@ LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& sh
 }
 
 // One thread runs this.
-template <class Tiles>
+template <class Tiles, class Variant>
 LEVATTN_INLINE void load_keys_and_values(const Params& p, Shared<Tiles>& shared) {
   const int group = p.call.shape.heads / p.call.shape.kv_heads;
   Cursor<Shared<Tiles>::kItemSlots> item_at;
@@ -56,11 +60,12 @@ LEVATTN_INLINE void load_keys_and_values(const Params& p, Shared<Tiles>& shared)
     shared.item_ring.wait(item_at);
     const Item item = shared.items[item_at.slot()];
     shared.item_ring.release_alone(item_at);
-    if (item.key_tiles == 0) return;
+    if (item.keys.count == 0) return;
 
-    Origin keys{item.queries.batch, item.first_key, item.queries.head / group};
+    Origin keys{item.queries.batch, 0, item.queries.head / group};
 #pragma unroll 1
-    for (int tile = 0; tile < item.key_tiles; ++tile, keys.position += Tiles::kKeys, at.advance()) {
+    for (int left = item.keys.count; left > 0; --left, at.advance()) {
+      keys.position = Item::tile<Tiles, Variant>(item.keys, left).position;
       load_tile(shared.k[at.slot()], p.k, keys, shared.k_ring.claim(at));
       load_tile(shared.v[at.slot()], p.v, keys, shared.v_ring.claim(at));
     }

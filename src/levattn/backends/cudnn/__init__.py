@@ -7,15 +7,21 @@ on the documents in a row, which training cannot know, and backward's workspace 
 
 from collections.abc import Iterator
 
-import jax
-
-from levattn.backends import limits as checks
-from levattn.backends.cudnn import call as cudnn_call
+from levattn.backends import limits
+from levattn.backends.cudnn.graph import Graph
+from levattn.backends.cudnn.passes import backward, forward
 from levattn.backends.install import UPGRADE_CUDNN
 from levattn.machines.environment import Environment, cudnn_release
 from levattn.objection import Objection
 from levattn.problem import Problem
-from levattn.problem.operands import Operands
+
+__all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
+
+# It would round a bias and its gradient to 16 bits. A precision comes only with float32.
+HONOURS = frozenset(
+    {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
+    | {"has_mask", "mask_per_head", "deterministic", "precision", "return_lse"}
+)
 
 _HOPPER = (9, 0)
 
@@ -27,25 +33,25 @@ _MAX_GRID = 65535
 """Batch and heads each index a CUDA grid dimension."""
 
 
-def objections(problem: Problem, environment: Environment) -> list[Objection]:
+def objections(problem: Problem, machine: Environment) -> list[Objection]:
     return [
-        *checks.nvidia_gpu(environment),
-        *checks.ampere_or_later(environment),
-        *_install(environment),
-        *checks.sixteen_bits(problem),
-        *checks.sizes_up_to(_size_limit(environment), problem),
-        *_features(problem),
-        *_determinism(problem, environment),
+        *limits.nvidia_gpu(machine),
+        *limits.ampere_or_later(machine),
+        *_install(machine),
+        *_sixteen_bits(problem),
+        *limits.sizes_up_to(_size_limit(machine), problem),
+        *_room_for_lse(problem, machine),
+        *_determinism(problem, machine),
         *_capacity(problem),
     ]
 
 
-def attend(problem: Problem, operands: Operands) -> jax.Array:
-    return cudnn_call.attend(problem, operands)
+def notes(problem: Problem, machine: Environment) -> list[str]:
+    return []
 
 
-def _install(environment: Environment) -> Iterator[Objection]:
-    capability, version = environment.compute_capability, environment.cudnn_version
+def _install(machine: Environment) -> Iterator[Objection]:
+    capability, version = machine.compute_capability, machine.cudnn_version
     if capability is None:
         return
     if version is None:
@@ -60,33 +66,37 @@ def _install(environment: Environment) -> Iterator[Objection]:
         yield Objection(f"needs cuDNN 9.11 or later on sm_103, got {found}", UPGRADE_CUDNN)
 
 
-def _size_limit(environment: Environment) -> int:
+def _size_limit(machine: Environment) -> int:
     """JAX lets 256 through after Hopper too, but backward then fails to compile."""
-    return 256 if environment.compute_capability in (_HOPPER, None) else 128
+    return 256 if machine.compute_capability in (_HOPPER, None) else 128
 
 
-def _features(problem: Problem) -> Iterator[Objection]:
-    if problem.soft_cap is not None:
-        yield Objection(f"has no soft cap, got {problem.soft_cap}", checks.USE_AUTO)
-    if problem.has_sinks:
-        yield Objection(f"has no attention sinks, got {problem.heads}", checks.USE_AUTO)
-    if problem.dropout_rate:
+def _sixteen_bits(problem: Problem) -> Iterator[Objection]:
+    if problem.dtype not in ("bfloat16", "float16"):
         yield Objection(
-            f"cannot draw dropout from a JAX key, got a rate of {problem.dropout_rate}",
-            f"set the attention dropout to 0, or {checks.USE_AUTO}",
+            f"needs bfloat16 or float16, got {problem.dtype}",
+            "cast q to bfloat16, as `trainer.mp: p=f32,c=bfloat16` does",
         )
-    if problem.has_bias:
-        yield Objection("would round a bias and its gradient to 16 bits, got one", checks.USE_AUTO)
 
 
-def _determinism(problem: Problem, environment: Environment) -> Iterator[Objection]:
+def _room_for_lse(problem: Problem, machine: Environment) -> Iterator[Objection]:
+    limit = _size_limit(machine)
+    if (
+        problem.return_lse
+        and max(problem.head_size, problem.value_size) <= limit < Graph.of(problem).size
+    ):
+        yield Objection(
+            f"needs a value size of at most {limit - 2} for the gradient of the log-sum-exp, "
+            f"got {problem.value_size}"
+        )
+
+
+def _determinism(problem: Problem, machine: Environment) -> Iterator[Objection]:
     if not problem.deterministic:
         return
-    if environment.compute_capability not in (_HOPPER, None):
-        yield Objection(
-            f"cannot promise a deterministic backward on {environment.device}", checks.USE_AUTO
-        )
-    elif not environment.xla_deterministic:
+    if machine.compute_capability not in (_HOPPER, None):
+        yield Objection(f"cannot promise a deterministic backward on {machine.device}")
+    elif not machine.xla_deterministic:
         yield Objection(
             "is deterministic only under XLA's flag, got a deterministic call without it",
             "add --xla_gpu_exclude_nondeterministic_ops=true to XLA_FLAGS",
@@ -94,18 +104,18 @@ def _determinism(problem: Problem, environment: Environment) -> Iterator[Objecti
 
 
 def _capacity(problem: Problem) -> Iterator[Objection]:
-    smaller = f"lower the batch size on each device, or {checks.USE_AUTO}"
-    plan = cudnn_call.Plan.of(problem)
-    if plan.dense:
+    smaller = "lower the batch size on each device"
+    graph = Graph.of(problem)
+    if graph.dense:
         mask_heads = problem.heads if problem.mask_per_head else 1
-        elements = problem.batch * mask_heads * plan.q_len * plan.kv_len
+        elements = problem.batch * mask_heads * graph.q_len * graph.kv_len
         if elements > _MAX_MASK_ELEMENTS:
             yield Objection(
                 f"needs a dense mask of {elements / 2**29:.2f} GiB for this call, "
                 f"over the limit of {_MAX_MASK_ELEMENTS // 2**29} GiB",
                 smaller,
             )
-    elements = problem.batch * max(plan.q_len, plan.kv_len) * problem.heads * plan.size
+    elements = problem.batch * max(graph.q_len, graph.kv_len) * problem.heads * graph.size
     if elements > _MAX_ELEMENTS:
         yield Objection(f"needs fewer than 2^31 elements in an array, got {elements}", smaller)
     if max(problem.batch, problem.heads) > _MAX_GRID:

@@ -1,67 +1,87 @@
-"""Our compiled flash attention kernel."""
+"""Our compiled flash attention kernels."""
 
 from collections.abc import Iterator
 
 import jax
 
-from levattn.backends import limits as checks
-from levattn.backends.flash import call as flash_call
-from levattn.backends.flash import cpu as flash_cpu
+from levattn.backends import limits
+from levattn.backends.flash import families
+from levattn.backends.flash.passes import backward, forward
 from levattn.backends.install import REBUILD, load_failure
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build
 from levattn.objection import Objection
 from levattn.problem import Problem
-from levattn.problem.operands import Operands
 
-_MAX_SIZE = 256
+__all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
+
+HONOURS = frozenset(
+    {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
+    | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
+    | {"dropout_rate", "deterministic", "precision", "return_lse"}
+)
 
 
-def objections(problem: Problem, environment: Environment) -> list[Objection]:
-    if environment.platform == "cpu":
-        return flash_cpu.objections(problem, environment)
+def objections(problem: Problem, machine: Environment) -> list[Objection]:
+    family = families.of(machine)
     return [
-        *checks.nvidia_gpu(environment),
-        *checks.ampere_or_later(environment),
-        *_kernel(environment),
-        *_build(environment),
-        *checks.sixteen_bits(problem),
-        *checks.sizes_up_to(_MAX_SIZE, problem),
-        *_dense_operands(problem),
+        *(_cpu(machine) if family is families.CPU else _gpu(machine)),
+        *_arithmetic(problem, family),
+        *(limits.sizes_up_to(family.largest_size, problem) if family.largest_size else ()),
     ]
 
 
-def attend(problem: Problem, operands: Operands) -> jax.Array:
-    return flash_call.attend(problem, operands)
+def notes(problem: Problem, machine: Environment) -> list[str]:
+    if not families.of(machine).narrows(problem):
+        return []
+    return [
+        "computes float32 with scaled float16 products and float32 sums, as precise as JAX's "
+        'default on a GPU (TF32). For exact products, ask for precision "highest"'
+    ]
 
 
-def _kernel(environment: Environment) -> Iterator[Objection]:
-    if environment.platform != "cuda":
-        return
-    wanted = environment.gpu_kernel
-    if wanted not in ("", "auto", "ampere", "hopper"):
+def _cpu(machine: Environment) -> Iterator[Objection]:
+    if machine.idle_gpu:  # whoever has a GPU and asks for flash does not mean to train on the CPU
+        yield machine.idle_gpu
+    yield from load_failure(machine)
+
+
+def _gpu(machine: Environment) -> Iterator[Objection]:
+    yield from limits.nvidia_gpu(machine)
+    if machine.platform != "cuda":
+        return  # rebuilding would not help
+    yield from limits.ampere_or_later(machine)
+    wanted = machine.gpu_kernel
+    if wanted not in ("", "auto", *(family.name for family in families.GPU)):
         yield Objection(f"LEVATTN_GPU_KERNEL is {wanted!r}", "set it to auto, ampere or hopper")
-    elif wanted == "hopper" and flash_call.kernel(environment) != "hopper":
+    elif wanted not in ("", "auto", families.of(machine).name):
         yield Objection(
-            f"LEVATTN_GPU_KERNEL is 'hopper', which needs an sm_90 GPU and a build for sm_90a, "
-            f"got {environment.device}",
+            f"LEVATTN_GPU_KERNEL is {wanted!r}, which needs an sm_90 GPU and a build for sm_90a, "
+            f"got {machine.device}",
             "unset LEVATTN_GPU_KERNEL",
         )
-
-
-def _build(environment: Environment) -> Iterator[Objection]:
-    if environment.platform != "cuda":
-        return  # rebuilding would not help
-    yield from load_failure(environment)
-    if isinstance(environment.build, Build) and not environment.build.cuda:
+    yield from load_failure(machine)
+    if isinstance(machine.build, Build) and not machine.build.cuda:
         yield Objection("the compiled module was built without CUDA", REBUILD)
 
 
-def _dense_operands(problem: Problem) -> Iterator[Objection]:
-    if problem.has_mask:
+def _arithmetic(problem: Problem, family: families.Family) -> Iterator[Objection]:
+    if problem.dtype == "float64":
+        yield Objection("needs float32, bfloat16 or float16, got float64", "cast q to float32")
+    elif family.narrows(problem) and not _tf32_suffices(problem.precision):
         yield Objection(
-            "takes no explicit mask, got one",
-            f"express it with causal, a window or segment ids, or {checks.USE_AUTO}",
+            f"has float32 products only as precise as TF32, got precision {problem.precision}",
+            "leave precision and jax_default_matmul_precision unset",
         )
-    if problem.has_bias:
-        yield Objection("takes no bias, got one", checks.USE_AUTO)
+
+
+def _tf32_suffices(precision: object) -> bool:
+    """On a GPU, JAX's "default" and "high" both mean TF32."""
+    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
+        return all(map(_tf32_suffices, precision))
+    if precision in (None, "TF32_TF32_F32", jax.lax.DotAlgorithmPreset.TF32_TF32_F32):
+        return True
+    try:
+        return jax.lax.Precision(precision) != jax.lax.Precision.HIGHEST
+    except ValueError:  # another algorithm
+        return False

@@ -1,147 +1,241 @@
-"""A call's operands cut into blocks of queries and keys, for the reference backend."""
+"""A call's operands cut into blocks of queries and keys, and the logits of a tile."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from levattn.problem import Problem, dropout
-from levattn.problem.operands import Operands
+from levattn.machines.environment import Environment
+from levattn.problem import Problem, dropout, masks
+from levattn.problem.operands import UNBOUNDED, Operands
+
+# In einsums: b is the batch, h the key head, g the query head within its group, q and k the
+# positions in a tile, and d the head or value size.
+ROWS_BY_KEYS = "bhgqd,bhkd->bhgqk"
+SUM_OVER_KEYS = "bhgqk,bhkd->bhgqd"
+SUM_OVER_ROWS = "bhgqk,bhgqd->bhkd"
+
+_BUSY_TILE = 2**25
+"""Scores in a tile that keep an accelerator busy for far longer than a turn of the loop takes."""
 
 
-def _blocks(length: int) -> tuple[int, int]:
-    """How many blocks, and their size.
+class Blocks(NamedTuple):
+    count: int
+    size: int
 
-    Small blocks skip more of a sparse mask; large ones keep a GPU busy between the loop's steps.
-    """
-    most = 512 if length > 2048 else 256 if length > 1024 else 128
-    count = -(-length // most)
-    return count, length if count == 1 else most
+    @staticmethod
+    def of(length: int, most: int) -> "Blocks":
+        count = -(-length // most)
+        return Blocks(count, length if count == 1 else -(-length // (128 * count)) * 128)
+
+    def pad(self, x: jax.Array, axis: int, mode: str = "constant") -> jax.Array:
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = (0, self.count * self.size - x.shape[axis])
+        return jnp.pad(x, widths, mode)
+
+    def split(self, x: jax.Array, axis: int, mode: str = "constant") -> jax.Array:
+        """Cuts `axis` into blocks, and moves the block's index to the front."""
+        x = self.pad(x, axis, mode)
+        return jnp.moveaxis(x.reshape(*x.shape[:axis], *self, *x.shape[axis + 1 :]), axis, 0)
+
+    def positions(self, index: jax.Array) -> jax.Array:
+        return index * self.size + jnp.arange(self.size, dtype=jnp.int32)
+
+    def indices(self) -> jax.Array:
+        return jnp.arange(self.count, dtype=jnp.int32)
 
 
-def _split(x: jax.Array, axis: int, count: int, size: int, mode: str = "constant") -> jax.Array:
-    """Pads `axis` to count * size, and moves the block's index to the front."""
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, count * size - x.shape[axis])
-    x = jnp.pad(x, widths, mode)
-    return jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
+def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
+    """Of queries and of keys. Small blocks skip more of a sparse mask, and fit a CPU's cache."""
+    if machine.platform == "cpu":
+        return (128, 128) if max(problem.q_len, problem.kv_len) <= 1024 else (256, 256)
+    size, longest = 256, max(problem.q_len, problem.kv_len)
+    while size < 2048:
+        scores = problem.batch * problem.heads * size**2
+        # Larger tiles pass over the sums less often, but waste more at the diagonal and the window.
+        affordable = scores <= _BUSY_TILE and 16 * size <= (problem.window or longest)
+        if scores >= _BUSY_TILE // 2 and not affordable:
+            break
+        size *= 2
+    return size, size * (size // min(size, problem.q_len))
 
 
 @jax.custom_batching.custom_vmap
 def _any(flags: jax.Array) -> jax.Array:
-    """Reduces over vmap's axes too. A `cond` on a mapped flag would run both its branches."""
-    return flags.any()
+    """Over the first axis, and vmap's too: all mapped calls then take the same turns of a loop."""
+    return flags.any(0)
 
 
-_any.def_vmap(lambda _count, _mapped, flags: (_any(flags), False))
+_any.def_vmap(lambda _count, _mapped, flags: (_any(flags.any(0)), False))
 
 
 class Tiling:
     """Tile (i, j) is [batch, kv_heads, group, queries of block i, keys of block j]."""
 
-    def __init__(self, problem: Problem, operands: Operands) -> None:
+    def __init__(self, problem: Problem, machine: Environment, operands: Operands) -> None:
         self.problem = problem
-        self.wide = jnp.promote_types(problem.dtype, jnp.float32)
-        self._q_blocks = _blocks(problem.q_len)
-        self._k_blocks = _blocks(problem.kv_len)
-        self.query_blocks = jnp.arange(self._q_blocks[0], dtype=jnp.int32)
-        self.key_blocks = jnp.arange(self._k_blocks[0], dtype=jnp.int32)
+        self.wide = jnp.dtype(problem.wide_dtype)
+        # Tensor cores want 16 bits where they can get them. A CPU gains nothing by that.
+        self.factor = self.wide if machine.platform == "cpu" else jnp.dtype(problem.dtype)
+        lengths = problem.q_len, problem.kv_len
+        self.rows, self.columns = map(Blocks.of, lengths, _largest_blocks(problem, machine))
 
+        spans = masks.within_documents(operands)
+        operands = masks.without_unseen_keys(operands, masks.key_ends(spans))
         self.q = self.split_queries(operands.q)
-        self.k = _split(operands.k.swapaxes(1, 2), 2, *self._k_blocks)
-        self.v = _split(operands.v.swapaxes(1, 2), 2, *self._k_blocks)
-        self.bias = None if operands.bias is None else self._split_dense(operands.bias)
-        self.sinks = None
-        if operands.sinks is not None:
-            self.sinks = self._group(operands.sinks[None, :, None]).astype(self.wide)
+        self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
+        self.bias = None if operands.bias is None else self.pad_dense(operands.bias)
+        self.slopes = None if operands.slopes is None else self.per_head(operands.slopes)
+        self.sinks = None if operands.sinks is None else self.per_head(operands.sinks)
 
-        self._band = operands.band
-        self._mask = None if operands.mask is None else self._split_dense(operands.mask)
+        # Padding gets empty spans, so it sees nothing, and no span reaches a padded key.
+        self._begins, self._ends = (self.rows.split(x, 1) for x in spans)
+        self._diagonals = operands.diagonals
+        self._mask = None if operands.mask is None else self.pad_dense(operands.mask)
         seeds = operands.dropout_seeds
         self._seeds = None if seeds is None else self._group(seeds)
         self._ids = None
         if operands.q_ids is not None and operands.kv_ids is not None:
             # Repeating the last id leaves the last block's range of ids as it is.
             self._ids = (
-                _split(operands.q_ids, 1, *self._q_blocks, mode="edge"),
-                _split(operands.kv_ids, 1, *self._k_blocks, mode="edge"),
+                self.rows.split(operands.q_ids, 1, mode="edge"),
+                self.columns.split(operands.kv_ids, 1, mode="edge"),
             )
+            self._key_id_ranges = self._ids[1].min(2).T, self._ids[1].max(2).T
 
     def split_queries(self, x: jax.Array) -> jax.Array:
-        """[batch, q_len, heads, size] to [blocks, batch, kv_heads, group, queries, size]."""
-        return _split(self._group(x.swapaxes(1, 2)), 3, *self._q_blocks)
+        """[batch, q_len, heads, ...] to [blocks, batch, kv_heads, group, queries, ...]."""
+        return self.rows.split(self._group(x.swapaxes(1, 2)), 3)
 
     def join_queries(self, x: jax.Array) -> jax.Array:
-        """Undoes `split_queries`."""
-        x = jnp.moveaxis(x, 0, 3).reshape(self.problem.batch, self.problem.heads, -1, x.shape[-1])
-        return x[:, :, : self.problem.q_len].swapaxes(1, 2)
+        p = self.problem
+        x = jnp.moveaxis(x, 0, 3).reshape(p.batch, p.heads, -1, *x.shape[5:])
+        return x[:, :, : p.q_len].swapaxes(1, 2)
+
+    def split_keys(self, x: jax.Array) -> jax.Array:
+        """[batch, kv_len, kv_heads, size] to [blocks, batch, kv_heads, keys, size]."""
+        return self.columns.split(x.swapaxes(1, 2), 2)
+
+    def join_keys(self, x: jax.Array) -> jax.Array:
+        x = x.transpose(1, 0, 3, 2, 4)
+        return x.reshape(len(x), -1, *x.shape[3:])[:, : self.problem.kv_len]
+
+    def per_head(self, x: jax.Array) -> jax.Array:
+        """[heads] to [1, kv_heads, group, 1], which broadcasts to a block's rows."""
+        return self._group(x[None, :, None]).astype(self.wide)
+
+    def pad_dense(self, x: jax.Array) -> jax.Array:
+        """A mask or a bias with a tile's five axes, in whole blocks unless it broadcasts."""
+        x = self._group(x)
+        x = x if x.shape[3] == 1 else self.rows.pad(x, 3)
+        return x if x.shape[4] == 1 else self.columns.pad(x, 4)
+
+    def corner(self, dense: jax.Array, i: jax.Array, j: jax.Array) -> list[jax.Array]:
+        """Where a tile starts in a result of `pad_dense`."""
+        steps = zip((i, j), (self.rows, self.columns), dense.shape[3:], strict=True)
+        return [0 * i] * 3 + [index * (blocks.size if n > 1 else 0) for index, blocks, n in steps]
 
     def tile_of(self, dense: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-        """An axis that broadcasts has one block, which serves every index."""
-        return dense[i % dense.shape[0], j % dense.shape[1]]
-
-    def row_of(self, dense: jax.Array, i: jax.Array) -> jax.Array:
-        """`tile_of` for every block of keys."""
-        return jnp.broadcast_to(dense[i % len(dense)], (len(self.key_blocks), *dense.shape[2:]))
+        sizes = map(min, dense.shape[3:], (self.rows.size, self.columns.size))
+        return lax.dynamic_slice(dense, self.corner(dense, i, j), (*dense.shape[:3], *sizes))
 
     def zeros(self, shape: tuple[int, ...]) -> jax.Array:
         """An accumulator. Inside `shard_map` it varies over the same mesh axes as q."""
         return jnp.zeros_like(self.q, self.wide, shape)
 
-    def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Factors in b's dtype, as tensor cores want 16 bits where they can, and a wide sum."""
-        return jnp.einsum(
-            spec,
-            a.astype(b.dtype),
-            b,
-            precision=self.problem.precision,
-            preferred_element_type=self.wide,
+    def product(self, spec: str, a: jax.Array, b: jax.Array, *, wide: bool = False) -> jax.Array:
+        """The sum is always wide, and the factors too if asked."""
+        a, b = (x.astype(self.wide if wide else self.factor) for x in (a, b))
+        precision = self.problem.precision
+        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=self.wide)
+
+    def scores(self, q: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        """Scaled, biased and capped, but not masked. `q` is block i, sliced once for its tiles."""
+        problem = self.problem
+        scores = self.product(ROWS_BY_KEYS, q, self.k[j]) * problem.scale
+        if self.slopes is not None:
+            scores -= self.slopes[..., None] * self.distances(i, j)
+        if self.bias is not None:
+            scores += self.tile_of(self.bias, i, j).astype(self.wide)
+        if problem.soft_cap is not None:
+            scores = problem.soft_cap * jnp.tanh(scores / problem.soft_cap)
+        return scores
+
+    def difference_factors(
+        self, a: jax.Array, b: jax.Array, c: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Two arrays whose product over the last axis is a . b - c, for one c a row of a."""
+        parts = []
+        for _ in range(3):  # bfloat16 holds a third of float32's mantissa
+            parts.append(lax.reduce_precision(c, exponent_bits=8, mantissa_bits=7))
+            c -= parts[-1]
+        extras = -jnp.stack(parts, axis=-1), jnp.ones_like(b, shape=(*b.shape[:-1], 3))
+        padding = (-(a.shape[-1] + 3)) % 8
+        a, b = (
+            jnp.concatenate(
+                [x, extra.astype(x.dtype), jnp.zeros_like(x, shape=(*x.shape[:-1], padding))], -1
+            )
+            for x, extra in zip((a, b), extras, strict=True)
+        )
+        return a, b
+
+    def through_cap(self, change: jax.Array, scores: jax.Array) -> jax.Array:
+        """Multiplies by the soft cap's slope."""
+        cap = self.problem.soft_cap
+        return change if cap is None else change * (1 - jnp.square(scores / cap))
+
+    def distances(self, i: jax.Array, j: jax.Array) -> jax.Array:
+        """ALiBi's."""
+        assert self._diagonals is not None
+        ahead = self.rows.positions(i)[:, None] - self.columns.positions(j)[None]
+        return jnp.abs(ahead[None] + self._diagonals[:, None, None])[:, None, None].astype(
+            self.wide
         )
 
     def visible(self, i: jax.Array, j: jax.Array) -> jax.Array:
-        """Which of the tile's pairs the mask allows. Padding sees nothing and is never seen."""
-        queries, keys = self._positions(i, j)
-        ahead = keys - queries[:, None]
-        allowed = (self._band[:, 0, None, None] <= ahead) & (ahead <= self._band[:, 1, None, None])
-        allowed &= (queries[:, None] < self.problem.q_len) & (keys < self.problem.kv_len)
-        if self._ids is not None:
-            allowed &= self._ids[0][i][:, :, None] == self._ids[1][j][:, None, :]
+        """Which of the tile's pairs the mask allows."""
+        ids = None if self._ids is None else (self._ids[0][i], self._ids[1][j])
+        allowed = masks.visible((self._begins[i], self._ends[i]), self.columns.positions(j), ids)
         allowed = allowed[:, None, None]
         return allowed if self._mask is None else allowed & self.tile_of(self._mask, i, j)
 
-    def occupied(self, i: jax.Array, j: jax.Array) -> jax.Array:
-        """False only if no example has a visible pair in the tile. Far cheaper than `visible`."""
-        queries, keys = self._positions(i, j)
-        low, high = self._band[:, 0], self._band[:, 1]
-        possible = jnp.maximum(low, keys[0] - queries[-1]) <= jnp.minimum(
-            high, keys[-1] - queries[0]
-        )
+    def occupied(self, i: jax.Array) -> jax.Array:
+        """For each block of keys: False only if no example has a visible pair in that tile."""
+        begins, ends = self._begins[i], self._ends[i]
+        first = jnp.where(begins < ends, begins, UNBOUNDED).min(1, keepdims=True)
+        after = jnp.where(begins < ends, ends, 0).max(1, keepdims=True)
+        starts = self.columns.indices()[None] * self.columns.size
+        possible = (first < starts + self.columns.size) & (starts < after)
         if self._ids is not None:
-            q_ids, kv_ids = self._ids[0][i], self._ids[1][j]
-            possible &= (q_ids.min(1) <= kv_ids.max(1)) & (kv_ids.min(1) <= q_ids.max(1))
+            q_ids, (least, most) = self._ids[0][i], self._key_id_ranges
+            possible &= (q_ids.min(1)[:, None] <= most) & (least <= q_ids.max(1)[:, None])
         if self._mask is not None:
-            possible &= self.tile_of(self._mask, i, j).any((1, 2, 3, 4))
+            rows = self._mask
+            if rows.shape[3] > 1:
+                rows = lax.dynamic_slice_in_dim(rows, i * self.rows.size, self.rows.size, 3)
+            keys = rows.any((1, 2, 3))
+            possible &= keys.reshape(len(keys), -1, min(keys.shape[1], self.columns.size)).any(2)
         return _any(possible)
+
+    def fold_keys[State](
+        self, i: jax.Array, step: Callable[[jax.Array, State], State], start: State
+    ) -> State:
+        """`step(j, state)` for each occupied tile of a block of queries."""
+        occupied = self.occupied(i)
+        blocks = jnp.argsort(~occupied, stable=True, dtype=jnp.int32)
+        count = occupied.sum(dtype=jnp.int32)
+        return lax.fori_loop(0 * count, count, lambda n, state: step(blocks[n], state), start)
 
     def drop(self, x: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """Zeroes the elements of the tile that dropout drops."""
         if self._seeds is None:
             return x
-        kept = dropout.keep(self._seeds, *self._positions(i, j), self.problem.dropout_rate)
-        return jnp.where(kept, x, 0)
-
-    def _positions(self, i: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
-        rows, columns = self._q_blocks[1], self._k_blocks[1]
-        return (
-            i * rows + jnp.arange(rows, dtype=jnp.int32),
-            j * columns + jnp.arange(columns, dtype=jnp.int32),
-        )
+        positions = self.rows.positions(i), self.columns.positions(j)
+        return jnp.where(dropout.keep(self._seeds, *positions, self.problem.dropout_rate), x, 0)
 
     def _group(self, x: jax.Array) -> jax.Array:
         """Splits axis 1, the query heads or 1, into (kv_heads, group)."""
         heads = (1, 1) if x.shape[1] == 1 else (self.problem.kv_heads, self.problem.group)
         return x.reshape(x.shape[0], *heads, *x.shape[2:])
-
-    def _split_dense(self, x: jax.Array) -> jax.Array:
-        """A mask or a bias as [query blocks, key blocks, *tile], with its sizes of 1 kept."""
-        q_blocks = (1, 1) if x.shape[2] == 1 else self._q_blocks
-        k_blocks = (1, 1) if x.shape[3] == 1 else self._k_blocks
-        return _split(_split(self._group(x), 4, *k_blocks), 4, *q_blocks)

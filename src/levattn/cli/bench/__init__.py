@@ -7,10 +7,12 @@ import json
 import sys
 from typing import Any
 
+from tabulate import tabulate
+
 from levattn import request
 from levattn.cli import OUR_BACKENDS, UsageError, model_calls
 from levattn.cli.bench import trial
-from levattn.machines import environment
+from levattn.machines import detection
 from levattn.objection import quote
 from levattn.problem import LLAMA_LAYER, Problem
 from levattn.selection import dispatch, select
@@ -21,7 +23,7 @@ _SMALL_LAYER = dataclasses.replace(
 
 
 def run(options: argparse.Namespace) -> int:
-    problems, device = _problems(options), environment.current().device
+    problems, device = _problems(options), detection.current().device
     names = list(dict.fromkeys(options.only or (*OUR_BACKENDS, "levanter")))
     calls = []
     for problem in problems:
@@ -38,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _problems(options: argparse.Namespace) -> list[Problem]:
     if options.config is None:
-        return [_SMALL_LAYER if environment.current().platform == "cpu" else LLAMA_LAYER]
+        return [_SMALL_LAYER if detection.current().platform == "cpu" else LLAMA_LAYER]
     _progress(f"tracing {options.config}")
     traced = model_calls.trace(options)
     _progress(str(traced))
@@ -46,8 +48,8 @@ def _problems(options: argparse.Namespace) -> list[Problem]:
     if not problems:
         raise UsageError("the model makes no attention call that is routed")
     for problem in problems:
-        if problem.has_mask or problem.has_bias:
-            raise UsageError(f"cannot make up the model's own mask or bias for {problem}")
+        if problem.has_mask or problem.has_bias or problem.ranged:
+            raise UsageError(f"cannot make up the model's own mask, ranges or bias for {problem}")
     return problems
 
 
@@ -55,7 +57,9 @@ def _measure(name: str, inputs: trial.Inputs) -> dict[str, Any]:
     """A `trial.Measurement` as a dict, or the reasons why there is none."""
     if name != "levanter":
         wanted = request.parse(name)
-        decision = dispatch.probed(functools.partial(select, inputs.problem, request=wanted))
+        decision = dispatch.probed(
+            functools.partial(select, inputs.problem, request=wanted), detection.current()
+        )
         if decision.backend is None:
             return {"declined": [str(objection) for _, objection in decision.passed_over]}
     _progress(f"timing {name} on {inputs.problem}")
@@ -67,19 +71,18 @@ def _measure(name: str, inputs: trial.Inputs) -> dict[str, Any]:
 
 def _table(results: dict[str, dict[str, Any]]) -> str:
     stock = results.get("levanter", {}).get("milliseconds")
-    lines = [f"{'backend':<11}{'fwd+bwd ms':>11}{'vs stock':>10}{'scratch MiB':>13}{'error':>10}"]
+    rows, remarks = [], []
     for name, result in results.items():
         if "milliseconds" not in result:
-            lines += [f"{name:<11}{what}: {why}" for what in result for why in result[what]]
+            remarks += [f"{name} {what}: {why}" for what in result for why in result[what]]
             continue
-        speed = f"{stock / result['milliseconds']:.2f}x" if stock else "-"
-        error = "-" if result["error"] is None else f"{result['error']:.1e}"
-        verdict = "  above the tolerance" if result["within_tolerance"] is False else ""
-        lines.append(
-            f"{name:<11}{result['milliseconds']:>11.2f}{speed:>10}"
-            f"{result['scratch_bytes'] / 2**20:>13.1f}{error:>10}{verdict}"
-        )
-    return "\n".join(lines)
+        speed = f"{stock / result['milliseconds']:.2f}x" if stock else None
+        verdict = "above the tolerance" if result["within_tolerance"] is False else ""
+        scratch = result["scratch_bytes"] / 2**20
+        rows.append((name, result["milliseconds"], speed, scratch, result["error"], verdict))
+    headers = ("backend", "fwd+bwd ms", "vs stock", "scratch MiB", "error", "")
+    formats = ("", ".2f", "", ".1f", ".1e")
+    return "\n".join([tabulate(rows, headers, "plain", formats, missingval="-"), *remarks])
 
 
 def _progress(message: str) -> None:

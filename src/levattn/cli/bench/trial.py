@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from levattn import request
+from levattn.backends.runner import Runner
+from levattn.cli.bench import stock
+from levattn.machines import detection
 from levattn.problem import Problem, arguments, oracle
 from levattn.request import AttentionBackend
-from levattn.selection import dispatch
 
 _BATCHES = 5
 _SECONDS_A_BATCH = 0.1
@@ -76,7 +77,10 @@ class Measurement:
 
 
 def measure(name: str, inputs: Inputs) -> Measurement:
-    attend = stock if name == "levanter" else functools.partial(_ours, AttentionBackend(name))
+    is_stock = name == "levanter"
+    attend = stock.attend if is_stock else functools.partial(_ours, AttentionBackend(name))
+    # Each gets its arrays as its users have them, and the change of layout is not timed.
+    layout = stock.swap_layout if is_stock else lambda arrays: arrays
 
     @jax.jit
     def both_passes(floats: Any, arrays: Any, d_out: jax.Array) -> dict[str, jax.Array]:
@@ -85,11 +89,15 @@ def measure(name: str, inputs: Inputs) -> Measurement:
         )
         return {"out": out, **pull_back(d_out)[0]}
 
-    compiled: Any = both_passes.lower(inputs.floats, inputs.arrays, inputs.d_out).compile()
-    run = functools.partial(compiled, inputs.floats, inputs.arrays)
-    milliseconds = 1000 * _time(lambda: run(inputs.d_out))
+    floats, d_out = layout((inputs.floats, inputs.d_out))
+    compiled: Any = both_passes.lower(floats, inputs.arrays, d_out).compile()
+    milliseconds = 1000 * _time(lambda: compiled(floats, inputs.arrays, d_out))
+
+    def run(d_out: jax.Array) -> Any:
+        return layout(compiled(floats, inputs.arrays, layout(d_out)))
+
     scratch = compiled.memory_analysis().temp_size_in_bytes
-    if name == "levanter" and inputs.problem.dropout_rate:  # it drops other weights than we do
+    if is_stock and inputs.problem.dropout_rate:  # it drops other weights than we do
         return Measurement(milliseconds, scratch, None, None)
     deviations = _deviations(run, inputs).values()
     error = float(np.max([deviation.error for deviation in deviations]))
@@ -137,42 +145,4 @@ def _deviations(run: Callable[..., Any], inputs: Inputs) -> dict[str, oracle.Dev
 
 
 def _ours(backend: AttentionBackend, problem: Problem, **call: Any) -> jax.Array:
-    return dispatch.run(backend, problem, arguments.normalise(**call)[1])
-
-
-def stock(problem: Problem, **call: Any) -> jax.Array:
-    """Levanter's default dispatch, with the axes that its Llama uses."""
-    import haliax as hax
-    from levanter.layers.attention import AttentionMask, dot_product_attention
-
-    heads = ("kv_head", "q_heads_per_group")
-    q_axes = ("batch", "position", *heads, "head_size")
-    kv_axes = ("batch", "key_position", "kv_head", "head_size")
-    q = call["q"].reshape(problem.batch, problem.q_len, problem.kv_heads, problem.group, -1)
-    mask = AttentionMask(
-        is_causal=problem.causal,
-        sliding_window=problem.window,
-        bidirectional_window=problem.bidirectional_window,
-        causal_offset=hax.named(call["causal_offset"], ()) if "causal_offset" in call else None,
-    )
-    if problem.packed:
-        q_ids, kv_ids = call["segment_ids"]
-        mask = mask.with_segment_ids(hax.named(q_ids, q_axes[:2]), hax.named(kv_ids, kv_axes[:2]))
-    sinks = hax.named(call["sinks"].reshape(q.shape[2:4]), heads) if problem.has_sinks else None
-    with request.using(request.Settings()):
-        out = dot_product_attention(
-            "position",
-            "key_position",
-            "head_size",
-            hax.named(q, q_axes),
-            hax.named(call["k"], kv_axes),
-            hax.named(call["v"], kv_axes),
-            mask=mask,
-            dropout=problem.dropout_rate,
-            inference=not problem.dropout_rate,
-            prng=call.get("dropout_key"),
-            logits_soft_cap=problem.soft_cap,
-            scaling_factor=problem.scale,
-            attn_sink=sinks,
-        )
-    return out.rearrange(q_axes).array.reshape(*call["q"].shape[:3], -1)
+    return Runner(backend, detection.current()).attend(problem, arguments.normalise(**call)[1]).out

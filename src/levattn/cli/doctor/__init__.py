@@ -9,6 +9,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from tabulate import tabulate
+
 from levattn.cli import OUR_BACKENDS
 from levattn.cli.doctor.finding import Finding
 
@@ -50,10 +52,11 @@ def run(options: argparse.Namespace) -> int:
         report = {topic: dataclasses.asdict(finding) for topic, finding in findings.items()}
         print(json.dumps(report, indent=2))
     else:
-        for finding in findings.values():
-            print(f"{finding.topic.replace('_', ' '):<20}{finding.summary}")
-            for problem in finding.problems:
-                print(f"{'':<20}- {problem}")
+        rows = [
+            (f.topic.replace("_", " "), "\n".join([f.summary, *(f"- {p}" for p in f.problems)]))
+            for f in findings.values()
+        ]
+        print(tabulate(rows, tablefmt="plain", disable_numparse=True))
     if missing:
         print(f"levattn doctor: required, but not usable: {', '.join(missing)}", file=sys.stderr)
     return 1 if missing else 0

@@ -23,14 +23,14 @@ def _machine() -> Iterator[Finding]:
     import jax
     import jaxlib
 
-    from levattn.machines import environment
+    from levattn.machines import detection, environment
     from levattn.machines.native import LoadFailure
 
-    plugin = environment.cuda_plugin()
+    plugin = detection.cuda_plugin()
     cuda = f"{plugin} {_version(plugin)}" if plugin else "no CUDA plugin"
     yield Finding("jax", f"{jax.__version__}, jaxlib {jaxlib.__version__}, {cuda}")
 
-    here = environment.current()
+    here = detection.current()
     devices = f"{jax.local_device_count()} x {here.device}"
     if unused := here.idle_gpu or here.hidden_gpu:
         yield Finding("devices", devices, "idle_gpu", [str(unused)])
@@ -38,7 +38,7 @@ def _machine() -> Iterator[Finding]:
         yield Finding("devices", devices)
 
     if here.driver is None:
-        yield Finding("driver", "nvidia-smi finds no GPU", "absent")
+        yield Finding("driver", "no NVIDIA driver finds a GPU", "absent")
     else:
         gpus = ", ".join(f"{count} x {name}" for name, count in Counter(here.driver.gpus).items())
         yield Finding("driver", f"NVIDIA {here.driver} for {gpus}")
@@ -62,11 +62,12 @@ def _machine() -> Iterator[Finding]:
 
 def _verdict(backend: str) -> Finding:
     from levattn import request
+    from levattn.machines import detection
     from levattn.problem import LLAMA_LAYER
     from levattn.selection import dispatch, select
 
     decision = dispatch.probed(
-        functools.partial(select, LLAMA_LAYER, request=request.parse(backend))
+        functools.partial(select, LLAMA_LAYER, request=request.parse(backend)), detection.current()
     )
     if decision.backend == "flash":
         return Finding(backend, f"usable, with its {_flash_kernel()}")
@@ -76,12 +77,12 @@ def _verdict(backend: str) -> Finding:
 
 
 def _flash_kernel() -> str:
-    from levattn.backends.flash import call as flash_call
-    from levattn.machines import environment, native
+    from levattn.backends.flash import families
+    from levattn.machines import detection, native
 
-    family = flash_call.kernel(environment.current())
-    if family != "cpu":
-        return f"{family} kernel"
+    family = families.of(detection.current())
+    if family.on_gpu:
+        return f"{family.name} kernel"
     build = os.environ.get("LEVATTN_CPU_KERNEL") or native.module().cpu_instruction_sets()[0]
     return f"cpu kernel ({build})"
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/hopper/backward/fused/share.cuh"
+#include "cuda/hopper/backward/unseen_keys.cuh"
 
 namespace levattn::cuda::hopper::fused {
 
@@ -42,12 +43,12 @@ class Compute {
 
  private:
   LEVATTN_INLINE void open_item() {
-    const Call& call = p_.call;
-    mask_ = RowMask::read(call.plan.kv_spans, call.shape.kv_len, call.plan.scattered, item().batch,
-                          key());
+    mask_ = RowMask::read<false>(p_.call, item().batch, key());
     dq_share_ = Share::none();
     shared_.v_ring.wait(kv_at_);
     shared_.k_ring.wait(kv_at_);
+    clear_unseen_keys(warp_, uniform(item().key_end - item().key_tile * kKeys),
+                      shared_.k[kv_at_.slot()], shared_.v[kv_at_.slot()]);
     await_queries();
     turns_.take();
     differentiate();
@@ -128,10 +129,10 @@ class Compute {
   LEVATTN_INLINE void differentiate() {
     const StepNote& step = shared_.steps[q_at_.slot()];
     next_dq_share_ = step.share;
-    const auto gradient = score_gradient<Variant::kExtras>(
-        p_.call, p_.scale, mask_, step.first_query,
-        [&] { return TilePlace<false>{item().batch, step.head, key()}; },
-        Stats(shared_.stats[q_at_.slot()], mask_.column));
+    const auto gradient = score_gradient<Tiles::kQueries>(
+        logits<Variant>(p_.call, p_.scale, mask_, {step.first_query, step.partial != 0},
+                        [&] { return KeyPlace::of(item().batch, step.head, key()); }),
+        Stats(shared_.stats[q_at_.slot()], mask_.column), p_.query_factors);
 
     Scores s, dp;
     issue_dots<T>(s, shared_.k[kv_at_.slot()], first_row(), shared_.q[q_at_.slot()]);

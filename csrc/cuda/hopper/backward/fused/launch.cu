@@ -2,6 +2,7 @@
 #include "cuda/hopper/backward/fused/compute.cuh"
 #include "cuda/hopper/backward/fused/load.cuh"
 #include "cuda/hopper/backward/fused/visits.cuh"
+#include "cuda/hopper/backward/fused/widen.cuh"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/ptx/tensor_map.cuh"
 #include "cuda/primitives/carver.h"
@@ -12,11 +13,13 @@ namespace levattn::cuda::hopper::fused {
 template <class T>
 __global__ void __launch_bounds__(kStatsThreads)
     prepare(const __grid_constant__ Call call, const __grid_constant__ Workspace work,
-            int tile_queries, const __grid_constant__ QueryStats stats) {
-  if (blockIdx.x < call.shape.batch) {
-    plan_visits(call, work, tile_queries, blockIdx.x);
+            int tile_queries, int planners, const __grid_constant__ QueryStats stats) {
+  if (blockIdx.x >= planners) {
+    stats.fill<T>(blockIdx.x - planners);
+  } else if (work.lists.counts) {
+    rank_listed_visits(work, blockIdx.x);
   } else {
-    stats.fill<T>(blockIdx.x - call.shape.batch);
+    plan_visits(call, work, tile_queries, blockIdx.x);
   }
 }
 
@@ -28,9 +31,9 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
   if (warp < kMoverWarps) {
     become_mover<kWarpgroups>();
     if (warp == 0) {
-      if (elect_one()) Loader<Tiles>(params, shared).run();
+      if (elect_one()) Loader<Tiles, Variant>(params, shared).run();
     } else if (warp <= Shared<Tiles>::kShareSlots) {
-      if (elect_one()) Sender<Tiles>(params, shared, warp - 1).run();
+      if (elect_one()) Sender<Tiles, Variant>(params, shared, warp - 1).run();
     }
   } else {
     become_computer<kWarpgroups>();
@@ -40,12 +43,14 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
 
 struct Carving {
   Workspace work;
+  int sums;
   size_t cleared_bytes;  // at the start, and zero when the kernels begin
   size_t bytes;
 };
 
 template <class Tiles>
-Carving carve(const Shape& s, void* memory) {
+Carving carve(const Demand& demand, void* memory) {
+  const Shape& s = demand.shape;
   Carving carving{};
   Workspace& work = carving.work;
   Carver carver(memory);
@@ -53,16 +58,23 @@ Carving carve(const Shape& s, void* memory) {
   work.query_tiles = ceil_div(s.q_len, Tiles::kQueries);
   work.key_tiles = ceil_div(s.kv_len, kKeys);
   work.first_key_sum = checked_count(batch * s.heads * work.query_tiles);
-  const int64_t key_sums =
-      s.heads > s.kv_heads ? batch * s.kv_heads * work.key_tiles * Tiles::kKeyShares : 0;
-  const int sums = checked_count(work.first_key_sum + key_sums);
+  work.keeps_sums = demand.float_gradients;
+  const int64_t key_sums = s.heads > s.kv_heads || work.keeps_sums
+                               ? batch * s.kv_heads * work.key_tiles * Tiles::kKeyShares
+                               : 0;
+  const int sums = carving.sums = checked_count(work.first_key_sum + key_sums);
+  const int mask_sets = std::min(demand.mask_heads, s.kv_heads);
 
   work.queue = carver.take<int>(1);
   work.totals = carver.take<Totals>(1);
   work.counts = carver.take<int>(sums);
+  work.visitors = carver.take<int>(batch * mask_sets * work.query_tiles);
   carving.cleared_bytes = carver.bytes();
   work.visits = carver.take<Span>(batch * work.key_tiles);
   work.first_visitors = carver.take<int>(batch * work.query_tiles);
+  work.lists =
+      TileLists::carve(carver, demand, false, kKeys, Tiles::kQueries, s.heads / s.kv_heads);
+  work.ranks = carver.take<int>(batch * mask_sets * work.key_tiles * work.query_tiles);
   // With one key tile and no groups, every tile has a single share.
   work.sums = carver.take<ShareBuffer>(work.key_tiles > 1 || key_sums > 0 ? sums : 0);
   carving.bytes = carver.bytes();
@@ -73,7 +85,8 @@ template <class Tiles>
 void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
             cudaStream_t stream) {
   const Shape& s = call.shape;
-  const Carving carving = carve<Tiles>(s, workspace);
+  Carving carving = carve<Tiles>(demand_of(call), workspace);
+  carving.work.rows = call.plan.rows;
   const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
                       .k = tensor_map(like_k(s, call.k), kKeys),
                       .v = tensor_map(like_v(s, call.v), kKeys),
@@ -83,6 +96,7 @@ void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, 
                       .dv = tensor_map(like_v(s, arrays.dv), kWarpgroupRows),
                       .call = call,
                       .stats = arrays.stats,
+                      .query_factors = arrays.query_factors,
                       .scale = LogitScale::of(call),
                       .work = carving.work,
                       .deterministic = deterministic};
@@ -90,19 +104,25 @@ void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, 
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
 
   check(cudaMemsetAsync(workspace, 0, carving.cleared_bytes, stream), "clearing the counters");
+  fill_tile_lists(call, carving.work.lists, stream);
+  const int planners = s.batch * (call.mask.data ? carving.work.lists.head_sets : 1);
   with_variant(call, [&]<class Variant>(Variant) {
-    prepare<typename Variant::T><<<s.batch + stats.blocks(), kStatsThreads, 0, stream>>>(
-        call, carving.work, Tiles::kQueries, stats);
+    prepare<typename Variant::T><<<planners + stats.blocks(), kStatsThreads, 0, stream>>>(
+        call, carving.work, Tiles::kQueries, planners, stats);
     launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, kWarpgroups, most_items, params,
                                      stream);
   });
+  if (!carving.work.keeps_sums) return;
+  widen_sums<Tiles><<<carving.sums, 32 * kWarps, 0, stream>>>(
+      call, carving.work, {like_q(s, arrays.dq), like_k(s, arrays.dk), like_v(s, arrays.dv)});
+  check(cudaGetLastError(), "launching the float32 gradients' kernel");
 }
 
 bool holds(const Shape& shape) { return fits<Size128>(shape); }
 
-size_t workspace_bytes(const Shape& shape) {
+size_t workspace_bytes(const Demand& demand) {
   return with_first_fit<Size64, Size128>(
-      shape, [&](auto tiles) { return carve<decltype(tiles)>(shape, nullptr).bytes; });
+      demand.shape, [&](auto tiles) { return carve<decltype(tiles)>(demand, nullptr).bytes; });
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,

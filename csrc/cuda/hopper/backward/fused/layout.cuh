@@ -44,6 +44,7 @@ struct Params {
   CUtensorMap q, k, v, d_out, dq, dk, dv;
   Call call;
   const float* stats;
+  const uint16_t* query_factors;
   LogitScale scale;
   Workspace work;
   bool deterministic;
@@ -53,6 +54,7 @@ struct Params {
 struct alignas(16) StepNote {
   int first_query, head;
   Share share;
+  int partial;
 };
 
 template <class Tiles>

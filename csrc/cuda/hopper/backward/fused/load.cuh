@@ -6,7 +6,7 @@
 
 namespace levattn::cuda::hopper::fused {
 
-template <class Tiles>
+template <class Tiles, class Variant>
 class Loader {
   using Memory = Shared<Tiles>;
 
@@ -19,7 +19,7 @@ class Loader {
     for (Cursor<Memory::kItemSlots> item_at;; item_at.advance()) {
       Barrier& described = shared_.item_ring.claim(item_at);
       Item& item = shared_.items[item_at.slot()];
-      item = schedule.item(p_.call.shape, p_.work, atomicAdd(p_.work.queue, 1));
+      item = schedule.item<Variant::kGeneral>(p_.call.shape, p_.work, atomicAdd(p_.work.queue, 1));
       described.arrive();
       if (item.heads == 0) return;
       if (item.steps() > 0) load_item(item);
@@ -41,10 +41,11 @@ class Loader {
   }
 
   LEVATTN_INLINE void load_step(const Item& item, Step step) {
-    const Origin at{item.batch, step.tile * Tiles::kQueries, step.head};
+    const Visit visit = Visit::of<Variant::kGeneral>(p_.work, item, step);
+    const Origin at{item.batch, visit.tile * Tiles::kQueries, step.head};
     auto& stats = shared_.stats[q_at_.slot()];
     Barrier& loaded = shared_.q_ring.claim(q_at_);
-    shared_.steps[q_at_.slot()] = {at.position, at.head, Share::of_queries(item, step.tile)};
+    shared_.steps[q_at_.slot()] = {at.position, at.head, visit.share, visit.partial};
     load_tile(shared_.q[q_at_.slot()], p_.q, at, loaded, sizeof(stats));
     load_stats(stats, p_.stats, p_.call.shape, at, loaded);
     load_tile(shared_.d_out[d_out_at_.slot()], p_.d_out, at, shared_.d_out_ring.claim(d_out_at_));

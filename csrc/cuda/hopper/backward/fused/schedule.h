@@ -50,6 +50,7 @@ struct Schedule {
   }
 
   // An item with no heads once the work is out.
+  template <bool kGeneral>
   LEVATTN_PORTABLE Item item(const Shape& shape, const Workspace& work, int index) const {
     const int key_tiles = work.key_tiles, bulk_items = bulk.key_heads * bulk.parts * key_tiles;
     const Phase phase = index < bulk_items ? bulk : tail;
@@ -59,21 +60,31 @@ struct Schedule {
 
     const auto [head_set, n] = order.item(index);
     const int key_head = phase.first_key_head + head_set % phase.key_heads;
-    Item item;
+    Item item{};
     item.batch = key_head / shape.kv_heads;
     item.key_head = key_head % shape.kv_heads;
     item.key_tile = n;
+    item.key_end = work.rows[item.batch].key_end;
     item.part = head_set / phase.key_heads;
     item.parts = phase.parts;
     item.heads = shape.heads / shape.kv_heads / phase.parts;
     item.first_head = (item.key_head * item.parts + item.part) * item.heads;
-    const Span* visits = work.visits + int64_t{item.batch} * key_tiles + n;
-    item.tiles = visits[0];
     // Neighbours stay close tile by tile if their ranges end together, as in a document, and head
     // by head if they are equally long, as under a window.
     item.head_by_head = 2 * work.totals->drift < work.totals->shift;
-    item.previous_end = n > 0 ? visits[-1].end : 0;
-    item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
+    if (kGeneral && work.lists.counts) {
+      item.tiles = {0, work.lists.counts[work.lists.index(item.batch, item.first_head, n)]};
+    } else {
+      const Span* visits = work.visits + int64_t{item.batch} * key_tiles + n;
+      item.tiles = visits[0];
+      item.previous_end = n > 0 ? visits[-1].end : 0;
+      item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
+    }
+    if (kGeneral && work.keeps_sums) {
+      // As if one more part of the group, and one more key tile for all queries, came later.
+      ++item.parts;
+      item.next_begin = 0;
+    }
     return item;
   }
 };

@@ -69,7 +69,7 @@ LEVATTN_INLINE void count_in(int* count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
 }
 
-template <class Tiles>
+template <class Tiles, class Variant>
 class Sender {
   using Memory = Shared<Tiles>;
 
@@ -97,13 +97,14 @@ class Sender {
  private:
   LEVATTN_INLINE void send(const Item& item, int index) {
     const bool of_keys = index >= item.steps();
-    const auto [tile, head] = of_keys ? Step{} : Step::of(item, index);
+    const Step step = of_keys ? Step{} : Step::of(item, index);
+    const Visit visit = of_keys ? Visit{} : Visit::of<Variant::kGeneral>(p_.work, item, step);
     const int key_share = index - item.steps();
     const Shape& shape = p_.call.shape;
     const auto [place, rank] =
         of_keys ? Ticket::of_keys(shape, p_.work, item, key_share, Tiles::kKeyShares)
-                : Ticket::of_queries(shape, p_.work, item, {tile, head});
-    const bool last = (of_keys ? Share::of_keys(item) : Share::of_queries(item, tile)).last();
+                : Ticket::of_queries(shape, p_.work, item, step.head, visit);
+    const bool last = (of_keys ? Share::of_keys(item) : visit.share).last();
     if (!last) return send_floats(place, rank);
 
     offer_with_sum(place, rank);
@@ -117,7 +118,8 @@ class Sender {
                      false, half);
       }
     } else {
-      store_result(p_.dq, {item.batch, tile * Tiles::kQueries, head}, 0, Tiles::kPanels == 2, 0);
+      store_result(p_.dq, {item.batch, visit.tile * Tiles::kQueries, step.head}, 0,
+                   Tiles::kPanels == 2, 0);
     }
     commit_stores();
   }

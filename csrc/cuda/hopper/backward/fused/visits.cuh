@@ -36,6 +36,13 @@ LEVATTN_INLINE void lower_begins(Span* visits, int key_tiles, int query_tiles) {
   }
 }
 
+LEVATTN_INLINE void add_totals(Totals& all, const Totals& own) {
+  atomicAdd(&all.tiles, own.tiles);
+  atomicAdd(&all.squared_tiles, own.squared_tiles);
+  atomicAdd(&all.shift, own.shift);
+  atomicAdd(&all.drift, own.drift);
+}
+
 // A whole block runs this.
 LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int tile_queries,
                                 int64_t batch) {
@@ -57,12 +64,40 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   for (int m = threadIdx.x; m < query_tiles; m += blockDim.x) {
     work.first_visitors[batch * query_tiles + m] = row.first_visitor(m);
   }
-  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
-    const Totals own = row.totals(n);
-    atomicAdd(&work.totals->tiles, own.tiles);
-    atomicAdd(&work.totals->squared_tiles, own.squared_tiles);
-    atomicAdd(&work.totals->shift, own.shift);
-    atomicAdd(&work.totals->drift, own.drift);
+  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) add_totals(*work.totals, row.totals(n));
+}
+
+// The same under a dense mask, for one set of heads of one batch row. It ranks the lists' entries.
+LEVATTN_INLINE void rank_listed_visits(const Workspace& work, int head_set) {
+  const TileLists& lists = work.lists;
+  const int first_list = head_set * work.key_tiles, query_tiles = work.query_tiles;
+  int* visitors = work.visitors + int64_t{head_set} * query_tiles;
+  const auto each_entry = [&](int list, auto use) {
+    for (int i = threadIdx.x; i < __ldcg(lists.counts + list); i += blockDim.x) {
+      use(visitors[TileEntry{lists.entries_of(list)[i]}.tile()],
+          work.ranks[int64_t{list} * query_tiles + i]);
+    }
+  };
+  for (int n = 0; n < work.key_tiles; ++n) {
+    each_entry(first_list + n, [](int& so_far, int& rank) { rank = 2 * so_far++; });
+    __syncthreads();
+  }
+  // A query tile that sees nothing still needs a visitor, to write its zeros.
+  for (int m = threadIdx.x; m < query_tiles; m += blockDim.x) {
+    if (visitors[m] > 0) continue;
+    const int list = first_list + m % work.key_tiles, i = atomicAdd(lists.counts + list, 1);
+    lists.entries_of(list)[i] = TileEntry::of(m, true).bits;
+    work.ranks[int64_t{list} * query_tiles + i] = 0;
+    visitors[m] = 1;
+  }
+  __syncthreads();
+  for (int n = 0; n < work.key_tiles; ++n) {
+    each_entry(first_list + n, [](int& all, int& rank) { rank += rank / 2 + 1 == all; });
+  }
+  if (head_set % lists.head_sets) return;  // a row's first heads stand for the others
+  for (int n = threadIdx.x; n < work.key_tiles; n += blockDim.x) {
+    const unsigned long long tiles = __ldcg(lists.counts + first_list + n);
+    add_totals(*work.totals, {tiles, tiles * tiles});
   }
 }
 

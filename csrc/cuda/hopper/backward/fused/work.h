@@ -2,8 +2,7 @@
 // C++, like schedule.h.
 #pragma once
 
-#include "call.h"
-#include "cuda/primitives/portable.h"
+#include "cuda/attention/tile_lists.h"
 
 namespace levattn::cuda::hopper::fused {
 
@@ -19,6 +18,7 @@ struct ShareBuffer;
 
 struct Workspace {
   int query_tiles, key_tiles;
+  const RowPlan* rows;
   int* queue;
   Totals* totals;
   Span* visits;         // [batch, key_tiles]: the query tiles that a key tile visits
@@ -28,6 +28,14 @@ struct Workspace {
   ShareBuffer* sums;
   int* counts;
   int first_key_sum;
+  // The gradients are float32. Then no share is the last, and a kernel of its own takes the sums.
+  bool keeps_sums;
+
+  // A dense mask replaces the ranges by lists. Beside each entry stands its rank among the
+  // visitors of its query tile, doubled, plus 1 if it is the last.
+  TileLists lists;
+  int* ranks;
+  int* visitors;  // [batch, head sets, query_tiles]: how many there are
 };
 
 // A tile of keys, for one of the `parts` into which its group of query heads is cut.
@@ -36,11 +44,12 @@ struct Item {
   int first_head;
   int heads;  // 0 ends the block's work
   int part, parts;
-  Span tiles;
+  Span tiles;  // with lists, places in the list
   // The key tile before this one visits the query tiles below `previous_end`, and the one after it
   // those from `next_begin` on.
   int previous_end, next_begin;
   int head_by_head;  // rather than tile by tile
+  int key_end;       // of its row
 
   LEVATTN_PORTABLE int steps() const { return (tiles.end - tiles.begin) * heads; }
 };
@@ -75,14 +84,33 @@ struct Share {
   LEVATTN_PORTABLE bool last() const { return bits & 1; }
 };
 
+// The query tile of a step, and what the item adds to its dq.
+struct Visit {
+  int tile, rank;
+  Share share;
+  bool partial;  // a dense mask may hide some of it
+
+  template <bool kMayBeListed>
+  static LEVATTN_PORTABLE Visit of(const Workspace& work, const Item& item, Step step) {
+    if (!kMayBeListed || !work.lists.counts) {
+      const int first = work.first_visitors[item.batch * work.query_tiles + step.tile];
+      return {step.tile, item.key_tile - first, Share::of_queries(item, step.tile), true};
+    }
+    const int list = work.lists.index(item.batch, step.head, item.key_tile);
+    const int64_t place = int64_t{list} * work.query_tiles + step.tile;
+    const TileEntry entry{work.lists.entries[place]};
+    const int rank = work.ranks[place] / 2, last = work.ranks[place] % 2;
+    return {entry.tile(), rank, Share::of(rank == 0, last && !work.keeps_sums), entry.partial()};
+  }
+};
+
 // Which of the workspace's sums a share goes to, and how many come before it there.
 struct Ticket {
   int place, rank;
 
   static LEVATTN_PORTABLE Ticket of_queries(const Shape& shape, const Workspace& work,
-                                            const Item& item, Step step) {
-    return {(item.batch * shape.heads + step.head) * work.query_tiles + step.tile,
-            item.key_tile - work.first_visitors[item.batch * work.query_tiles + step.tile]};
+                                            const Item& item, int head, const Visit& visit) {
+    return {(item.batch * shape.heads + head) * work.query_tiles + visit.tile, visit.rank};
   }
   // For share `index` of the `count` that make up an item's dk and dv.
   static LEVATTN_PORTABLE Ticket of_keys(const Shape& shape, const Workspace& work,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/hopper/backward/split/layout.cuh"
+#include "cuda/hopper/backward/unseen_keys.cuh"
 
 namespace levattn::cuda::hopper::split {
 
@@ -10,7 +11,6 @@ template <class Pass, class Variant>
 class Compute {
   using T = typename Variant::T;
   using Memory = Shared<Pass>;
-  using Place = Cursor<Memory::kSlots>;
 
  public:
   LEVATTN_INLINE Compute(const Params& params, Memory& shared, int warp)
@@ -21,7 +21,7 @@ class Compute {
       shared_.item_ring.wait(item_at);
       item_ = shared_.items[item_at.slot()];
       shared_.item_ring.release(item_at);
-      steps_left_ = uniform(item_.tiles * item_.heads);
+      steps_left_ = uniform(item_.tiles.count * item_.heads);
       if (steps_left_ == 0) return;
       start_item();
       take_step<false>();
@@ -38,14 +38,17 @@ class Compute {
  private:
   LEVATTN_INLINE void start_item() {
     const Call& call = p_.call;
-    mask_ = RowMask::read(Pass::kOwnsQueries ? call.plan.q_spans : call.plan.kv_spans,
-                          p_.result.length, call.plan.scattered, item_.own.batch, row());
+    mask_ = RowMask::read<Pass::kOwnsQueries>(call, item_.own.batch, row());
     if constexpr (Pass::kOwnsQueries) {
       row_stats_ = RowStats::read(p_.stats, call.shape, item_.own.batch, item_.own.head, row());
     }
     tile_ = head_ = 0;
     sum_.clear();
     shared_.own_ring.wait(own_at_);
+    // The weights alone need no such care: the mask overwrites their scores.
+    if constexpr (!Pass::kOwnsQueries && !Pass::kSumsValues) {
+      clear_unseen_keys(warp_, uniform(item_.seen_keys), shared_.own_qk, shared_.own_values);
+    }
   }
 
   template <bool kAfterAnother>
@@ -90,13 +93,13 @@ class Compute {
   }
 
   LEVATTN_INLINE auto gradient_of_tile() const {
-    const Origin streamed = item_.template at<Pass>(tile_, head_);
-    const auto place = [=, this] {
-      const int head = Pass::kOwnsQueries ? item_.own.head : streamed.head;
-      return TilePlace<Pass::kOwnsQueries>{streamed.batch, head, row()};
+    const int head = Pass::kOwnsQueries ? item_.own.head : item_.first_head + head_;
+    const auto locate = [=, this] {
+      return Place<Pass::kOwnsQueries>::of(item_.own.batch, head, row());
     };
-    return score_gradient<Variant::kExtras>(p_.call, p_.scale, mask_, streamed.position, place,
-                                            stats());
+    return score_gradient<Pass::kStreamed>(
+        logits<Variant>(p_.call, p_.scale, mask_, item_.template at<Pass, Variant>(tile_), locate),
+        stats(), p_.query_factors);
   }
 
   LEVATTN_INLINE auto stats() const {
@@ -129,8 +132,9 @@ class Compute {
   // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
     const Origin own = item_.own;
-    store_rows<T>(p_.result, {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
-                  p_.factor);
+    store_gradient<Variant>(p_.call, p_.result,
+                            {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
+                            p_.factor);
   }
 
   LEVATTN_INLINE int row() const {
@@ -142,7 +146,7 @@ class Compute {
   const int warp_;
   const Turns<kWarpgroups> turns_;
   Cursor<1> own_at_;
-  Place at_, sum_at_;
+  Cursor<Memory::kSlots> at_, sum_at_;
 
   Item item_;
   int tile_, head_, steps_left_;

@@ -13,13 +13,13 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
   if (warp < kMoverWarps) {
     become_mover<kWarpgroups>();
     if (warp == 0) {
-      schedule_and_load_own(params, shared);
+      schedule_and_load_own<Pass, Variant>(params, shared);
     } else if (warp == 1 && elect_one()) {
-      stream<!Pass::kOwnsQueries && !Pass::kSumsValues>(params, shared, params.streamed_qk,
-                                                        shared.qk, shared.qk_ring);
+      stream<!Pass::kOwnsQueries && !Pass::kSumsValues, Variant>(params, shared, params.streamed_qk,
+                                                                 shared.qk, shared.qk_ring);
     } else if (warp == 2 && elect_one()) {
-      stream<Pass::kSumsValues>(params, shared, params.streamed_values, shared.values,
-                                shared.value_ring);
+      stream<Pass::kSumsValues, Variant>(params, shared, params.streamed_values, shared.values,
+                                         shared.value_ring);
     }
   } else {
     become_computer<kWarpgroups>();
@@ -27,12 +27,33 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
   }
 }
 
+struct Workspace {
+  int* queues;  // by Gradient, like the lists
+  TileLists lists[3];
+  size_t bytes;
+
+  template <class Tiles>
+  Workspace(Tiles, const Demand& demand, void* memory) {
+    Carver carver(memory);
+    queues = carver.take<int>(3);
+    const auto carve = [&]<class Pass>(Pass) {
+      const int heads = Pass::kOwnsQueries ? 1 : demand.shape.heads / demand.shape.kv_heads;
+      lists[Pass::kIndex] =
+          TileLists::carve(carver, demand, Pass::kOwnsQueries, kRows, Pass::kStreamed, heads);
+    };
+    Tiles::for_each_pass(carve);
+    bytes = carver.bytes();
+  }
+};
+
 template <class Pass, class Variant>
-void launch_pass(const Call& call, const BackwardArrays& arrays, const Array& result, int* queue,
+void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace& work,
                  cudaStream_t stream) {
   const Shape& s = call.shape;
   const Array queries[] = {like_q(s, call.q), like_out(s, arrays.d_out)};
   const Array keys[] = {like_k(s, call.k), like_v(s, call.v)};
+  const Array results[] = {like_q(s, arrays.dq), like_k(s, arrays.dk), like_v(s, arrays.dv)};
+  const Array& result = results[Pass::kIndex];
   const Array* own = Pass::kOwnsQueries ? queries : keys;
   const Array* streamed = Pass::kOwnsQueries ? keys : queries;
   const int group = s.heads / s.kv_heads;
@@ -44,35 +65,34 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Array& re
                       .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
                       .call = call,
                       .stats = arrays.stats,
+                      .query_factors = arrays.query_factors,
                       .scale = LogitScale::of(call),
                       .result = result,
                       .factor = Pass::kSumsValues ? call.dropout_gain : call.scale,
                       .order = SectionOrder::within_cache(
                           int64_t{s.batch} * result.heads, ceil_div(result.length, kRows),
                           Pass::kOwnsQueries ? group : 1, streamed_bytes),
-                      .queue = queue};
+                      .queue = work.queues + Pass::kIndex,
+                      .lists = work.lists[Pass::kIndex]};
+  fill_tile_lists(call, params.lists, stream);
   launch_persistent<Shared<Pass>>(kernel<Pass, Variant>, kWarpgroups, params.order.count(), params,
                                   stream);
 }
 
-template <class Tiles, class Variant>
-void launch(const Call& call, const BackwardArrays& arrays, int* queues, cudaStream_t stream) {
-  const Shape& s = call.shape;
-  launch_query_stats<typename Variant::T>(s, arrays, stream);
-  launch_pass<typename Tiles::template Pass<Gradient::kDq>, Variant>(
-      call, arrays, like_q(s, arrays.dq), queues, stream);
-  launch_pass<typename Tiles::template Pass<Gradient::kDk>, Variant>(
-      call, arrays, like_k(s, arrays.dk), queues + 1, stream);
-  launch_pass<typename Tiles::template Pass<Gradient::kDv>, Variant>(
-      call, arrays, like_v(s, arrays.dv), queues + 2, stream);
-}
+// Only a dense mask makes it depend on the tiles.
+size_t workspace_bytes(const Demand& demand) { return Workspace(Size256{}, demand, nullptr).bytes; }
 
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
               cudaStream_t stream) {
-  check(cudaMemsetAsync(workspace, 0, kWorkspaceBytes, stream), "clearing the work queues");
-  with_first_fit<Size192, Size256>(call.shape, [&]<class Tiles>(Tiles) {
-    with_variant(call, [&]<class Variant>(Variant) {
-      launch<Tiles, Variant>(call, arrays, static_cast<int*>(workspace), stream);
+  with_variant(call, [&]<class Variant>(Variant) {
+    // The general kernels take longest to compile, so they have one tiling.
+    using Smaller = std::conditional_t<Variant::kGeneral, Size256, Size192>;
+    with_first_fit<Smaller, Size256>(call.shape, [&]<class Tiles>(Tiles tiles) {
+      const Workspace work(tiles, demand_of(call), workspace);
+      check(cudaMemsetAsync(work.queues, 0, 3 * sizeof(int), stream), "clearing the work queues");
+      launch_query_stats<typename Variant::T>(call.shape, arrays, stream);
+      Tiles::for_each_pass(
+          [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(call, arrays, work, stream); });
     });
   });
 }

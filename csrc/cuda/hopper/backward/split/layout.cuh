@@ -37,12 +37,20 @@ struct Tiling {
 
   template <Gradient kGradient>
   struct Pass {
+    static constexpr int kIndex = static_cast<int>(kGradient);
     static constexpr bool kOwnsQueries = kGradient == Gradient::kDq;
     static constexpr bool kSumsValues = kGradient == Gradient::kDv;
     static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
     static constexpr int kStreamed = kSumsValues ? kSizes.dv_streamed : kSizes.streamed;
     static constexpr int kResultSize = kSumsValues ? kValueSize : kHeadSize;
   };
+
+  template <class Use>
+  static void for_each_pass(Use use) {
+    use(Pass<Gradient::kDq>{});
+    use(Pass<Gradient::kDk>{});
+    use(Pass<Gradient::kDv>{});
+  }
 };
 
 struct Size192
@@ -54,25 +62,27 @@ struct Params {
   CUtensorMap own_qk, own_values, streamed_qk, streamed_values;
   Call call;
   const float* stats;
+  const uint16_t* query_factors;
   LogitScale scale;
   Array result;
   float factor;  // of the result
   SectionOrder order;
   int* queue;
+  TileLists lists;
 };
 
 struct Item {
   Origin own;
-  Origin streamed;  // the first tile of the first head
-  int tiles;
-  int heads;  // 0 ends the block's work
+  int first_head;  // of those that stream
+  int heads;       // 0 ends the block's work
+  int seen_keys;   // if it owns keys, those that lie before `RowPlan::key_end`
+  Walk tiles;
 
   // Keys take their query tiles last to first. Under a causal mask they then all start at the same
   // place, and share their reads in L2.
-  template <class Pass>
-  LEVATTN_INLINE Origin at(int tile, int head) const {
-    const int index = Pass::kOwnsQueries ? tile : tiles - 1 - tile;
-    return {streamed.batch, streamed.position + index * Pass::kStreamed, streamed.head + head};
+  template <class Pass, class Variant>
+  LEVATTN_INLINE Stop at(int tile) const {
+    return tiles.at<Variant>(Pass::kOwnsQueries ? tile : tiles.count - 1 - tile, Pass::kStreamed);
   }
 };
 

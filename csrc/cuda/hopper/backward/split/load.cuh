@@ -6,7 +6,7 @@
 
 namespace levattn::cuda::hopper::split {
 
-template <class Pass>
+template <class Pass, class Variant>
 LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const int group = p.call.shape.heads / p.call.shape.kv_heads, length = p.result.length;
   const auto [head_set, rank] = p.order.item(index);
@@ -15,15 +15,18 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const Origin own{head_set / p.result.heads, tile * kRows, head_set % p.result.heads};
   const Span* spans = Pass::kOwnsQueries ? p.call.plan.q_spans : p.call.plan.kv_spans;
   const Hull hull = gather_spans(spans + int64_t{own.batch} * length, length, own.position, kRows);
+  const int key_end = p.call.plan.rows[own.batch].key_end;
+  const int query_head = Pass::kOwnsQueries ? own.head : own.head * group;
 
-  // The stats come in blocks of 16. Rows that see nothing get one masked tile.
-  const int first = hull.empty() ? 0 : hull.begin / 16 * 16;
-  const int tiles = max(1, ceil_div(hull.end - first, Pass::kStreamed));
-  if (Pass::kOwnsQueries) return {own, {own.batch, first, own.head / group}, tiles, 1};
-  return {own, {own.batch, first, own.head * group}, tiles, group};
+  const Walk walk = (Variant::kGeneral && p.call.mask.data
+                         ? Walk::listed(p.lists, own.batch, query_head, own.position)
+                         : Walk::over(hull, Pass::kStreamed, 16))  // the stats come in blocks of 16
+                        .at_least_one();
+  if (!Pass::kOwnsQueries) return {own, query_head, group, key_end - own.position, walk};
+  return {own, own.head / group, 1, 0, walk.before(key_end, p.call.shape.kv_len, Pass::kStreamed)};
 }
 
-template <class Pass>
+template <class Pass, class Variant>
 LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared) {
   using Memory = Shared<Pass>;
   Cursor<Memory::kItemSlots> item_at;
@@ -32,7 +35,7 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
     Barrier& described = shared.item_ring.claim(item_at);
     const int index = claim_item(p.queue);
     const bool done = index >= p.order.count();
-    const Item item = done ? Item{} : describe_item<Pass>(p, index);
+    const Item item = done ? Item{} : describe_item<Pass, Variant>(p, index);
     if (elect_one()) {
       shared.items[item_at.slot()] = item;
       described.arrive();
@@ -52,7 +55,7 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
 }
 
 // One thread runs this.
-template <bool kWithStats, class Pass, class TileType, int kSlots>
+template <bool kWithStats, class Variant, class Pass, class TileType, int kSlots>
 LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared, const CUtensorMap& map,
                            TileType (&tiles)[kSlots], Ring<kSlots>& ring) {
   Cursor<kSlots> at;
@@ -60,13 +63,15 @@ LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared, const CUtensor
     shared.item_ring.wait(item_at);
     const Item item = shared.items[item_at.slot()];
     if (item.heads == 0) return;
-    const int steps = item.tiles * item.heads;
+    const int steps = item.tiles.count * item.heads;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       // The next item is claimed just in time, so that items start in the order of the queue.
       // Neighbours then stream the same tiles at the same time, and share them in L2.
       if (step == max(steps - 2, 0)) shared.item_ring.release_alone(item_at);
-      const Origin origin = item.template at<Pass>(step / item.heads, step % item.heads);
+      const Origin origin{item.own.batch,
+                          item.template at<Pass, Variant>(step / item.heads).position,
+                          item.first_head + step % item.heads};
       auto& stats = shared.stats[at.slot()];
       Barrier& loaded = ring.claim(at);
       load_tile(tiles[at.slot()], map, origin, loaded, kWithStats ? sizeof(stats) : 0);

@@ -1,0 +1,57 @@
+// Where a thread's part of a tile of scores lies in the call. The rows are queries and the columns
+// keys, or the other way round.
+#pragma once
+
+#include "call.h"
+#include "cuda/primitives/fragment.cuh"
+
+namespace levattn::cuda {
+
+// Only the rarer options need it, so stages take a function that gives it. Then it holds no
+// registers in a call that has none of them.
+template <bool kQueriesFirst>
+struct Place {
+  static constexpr bool kRowsAreQueries = kQueriesFirst;
+  int batch, head[2], row[2];
+
+  // In a tile of one head, a thread's second row is 8 after its first.
+  static LEVATTN_INLINE Place of(int batch, int head, int row) {
+    return {batch, {head, head}, {row, row + 8}};
+  }
+
+  LEVATTN_INLINE int query(int r, int column) const { return kRowsAreQueries ? row[r] : column; }
+  LEVATTN_INLINE int key(int r, int column) const { return kRowsAreQueries ? column : row[r]; }
+  LEVATTN_INLINE int64_t head_index(const Shape& shape, int r) const {
+    return int64_t{batch} * shape.heads + head[r];
+  }
+
+  // Calls `use(r, c, value)` with the array's element for each score of the tile. Past an edge of
+  // the array, where the spans hide the score anyway, it reads the edge.
+  template <class Element, int kWidth, class Stored, class Use>
+  LEVATTN_INLINE void gather(const Dense<Stored>& array, const Shape& shape, int first_column,
+                             Use use) const {
+    const uint32_t last_row = (kRowsAreQueries ? shape.q_len : shape.kv_len) - 1;
+    const uint32_t last_column = (kRowsAreQueries ? shape.kv_len : shape.q_len) - 1;
+    const uint32_t down = kRowsAreQueries ? array.query_stride : array.key_stride;
+    const uint32_t across =
+        sizeof(Element) * (kRowsAreQueries ? array.key_stride : array.query_stride);
+    const char* rows[2];
+    LEVATTN_UNROLLED(r, 2) {
+      const int64_t start =
+          array.offset(batch, head[r]) + uint64_t{min(uint32_t(row[r]), last_row)} * down;
+      rows[r] =
+          static_cast<const char*>(static_cast<const void*>(array.data)) + start * sizeof(Element);
+    }
+    LEVATTN_UNROLLED(c, Fragment<kWidth>::kColumns) {
+      const uint32_t column = min(uint32_t(first_column + fragment_column(c)), last_column);
+      LEVATTN_UNROLLED(r, 2) {
+        use(r, c, __ldg(reinterpret_cast<const Element*>(rows[r] + uint64_t{column} * across)));
+      }
+    }
+  }
+};
+
+using QueryPlace = Place<true>;
+using KeyPlace = Place<false>;
+
+}  // namespace levattn::cuda

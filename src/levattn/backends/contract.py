@@ -1,0 +1,44 @@
+"""What a backend provides."""
+
+from collections.abc import Set
+from typing import Any, NamedTuple, Protocol
+
+from levattn.machines.environment import Environment
+from levattn.objection import Objection
+from levattn.problem import Problem
+from levattn.problem.operands import Gradients, Operands
+from levattn.problem.result import Result
+
+
+class Saved(NamedTuple):
+    """What forward leaves for backward. A remat policy can keep it, and spare a second forward."""
+
+    result: Result
+    stats: Any
+    """A few numbers for each query, such as the log-sum-exp, in the backend's own form."""
+
+
+class Backend(Protocol):
+    @property
+    def HONOURS(self) -> Set[str]:
+        """Features of `Problem`. The selector objects to any other that is set."""
+
+    def objections(self, problem: Problem, machine: Environment) -> list[Objection]:
+        """Every other reason against the call, forward or backward. Pure."""
+
+    def notes(self, problem: Problem, machine: Environment) -> list[str]:
+        """What a user should know of how it serves the call. Pure."""
+
+    def forward(self, problem: Problem, machine: Environment, operands: Operands) -> Saved:
+        """For one device's share of a call that met no objection. The scale is positive."""
+
+    def backward(
+        self,
+        problem: Problem,
+        machine: Environment,
+        operands: Operands,
+        saved: Saved,
+        cotangent: Result,
+        wanted: Set[str],
+    ) -> Gradients:
+        """At least the `wanted` gradients. The cotangent of the lse may be None."""

@@ -1,0 +1,200 @@
+"""Makes a backend's two passes into a function that has every derivative.
+
+One reverse pass, which is all that training needs, is the backend's own. Any other derivative
+comes from the reference's tangents. `custom_vjp` could not do that, as it forbids `jvp`, and a
+`custom_jvp` rule cannot tell `jvp` from the first half of `grad`. So the rule binds a linear
+primitive: evaluating it gives the reference's tangents, and transposing it gives backward.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from levattn.backends import checkpoint_names, sharded_vmap
+from levattn.backends.contract import Backend, Saved
+from levattn.backends.lasting_rule import with_rule
+from levattn.backends.reference import tangents
+from levattn.machines.environment import Environment
+from levattn.problem import Problem
+from levattn.problem.operands import DIFFERENTIABLE, Gradients, Operands
+from levattn.problem.result import Result
+from levattn.request import AttentionBackend
+
+
+@dataclass(frozen=True)
+class Route:
+    name: AttentionBackend
+    backend: Backend
+    problem: Problem
+    machine: Environment
+    under_sharded_vmap: bool
+
+    def own(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the backend's passes, as a function of arrays."""
+        bound = functools.partial(step, self.problem, self.machine)
+        return sharded_vmap.locally(bound) if self.under_sharded_vmap else bound
+
+    def plainly(self, operands: Operands, **changed: jax.Array) -> Result:
+        """The same function, in a form that JAX can differentiate to any order."""
+        if self.name.fused:
+            _warn_once(self.name)
+        return tangents.attend(self.problem, self.machine, operands._replace(**changed))
+
+
+@functools.cache
+def _warn_once(name: AttentionBackend) -> None:
+    logging.getLogger("levattn").warning(
+        "levattn: %s has no forward-mode or second derivative, so the slower reference computes it",
+        name,
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def attend(route: Route, operands: Operands) -> Result:
+    return route.own(route.backend.forward)(operands).result
+
+
+def _attend_jvp(route: Route, primals: tuple[Operands], moves: tuple[Operands]) -> Any:
+    (operands,) = primals
+    (out, lse), stats = _forward(route, operands)
+    lse, stats = checkpoint_name((lse, stats), checkpoint_names.LOG_SUM_EXP)
+    saved = Saved(Result(checkpoint_name(out, checkpoint_names.OUTPUT), lse), stats)
+    moved = {
+        name: move
+        for name, move in moves[0].present().items()
+        if name in DIFFERENTIABLE and not isinstance(move, SymbolicZero)
+    }
+    return saved.result, _linear(route, saved, operands, moved)
+
+
+attend.defjvp(_attend_jvp, symbolic_zeros=True)
+
+
+def _forward(route: Route, operands: Operands) -> Saved:
+    def rule(primals: Any, moves: Any) -> tuple[Saved, Saved]:
+        """The stats stand still: no derivative below looks at them."""
+        saved = _forward(route, *primals)
+        change = jax.jvp(route.plainly, primals, moves)[1]
+        return saved, Saved(change, jax.tree.map(zero_from_primal, saved.stats))
+
+    return with_rule(route.own(route.backend.forward), rule)(operands)
+
+
+def _backward(
+    route: Route, wanted: frozenset[str], saved: Saved, operands: Operands, cotangent: Result
+) -> Gradients:
+    def step(problem: Problem, machine: Environment, *arrays: Any) -> Gradients:
+        saved, operands, cotangent = arrays
+        found = route.backend.backward(problem, machine, operands, saved, cotangent, wanted)
+        return {name: found[name] for name in wanted}
+
+    def plainly(operands: Operands, cotangent: Result) -> Gradients:
+        floats = {name: getattr(operands, name) for name in wanted}
+        result, pull_back = jax.vjp(lambda floats: route.plainly(operands, **floats), floats)
+        if cotangent.lse is None:
+            cotangent = Result(cotangent.out, jax.tree.map(zero_from_primal, result.lse))
+        return pull_back(cotangent)[0]
+
+    def rule(primals: Any, moves: Any) -> tuple[Gradients, Gradients]:
+        return _backward(route, wanted, *primals), jax.jvp(plainly, primals[1:], moves[1:])[1]
+
+    return with_rule(route.own(step), rule)(saved, operands, cotangent)
+
+
+def _linear(route: Route, saved: Saved, operands: Operands, moved: Gradients) -> Result:
+    """The result's tangents. The primitive takes the leaves of (saved, operands), then `moved`."""
+    fixed, structure = jax.tree.flatten((saved, operands))
+    results, result_structure = jax.tree.flatten(saved.result)
+
+    def evaluate(fixed: Sequence[Any], moves: Sequence[Any]) -> list[Any]:
+        operands = structure.unflatten(fixed)[1]
+        floats = {name: getattr(operands, name) for name in names}
+        change = dict(zip(names, moves, strict=True))
+        return jax.tree.leaves(
+            jax.jvp(lambda floats: route.plainly(operands, **floats), (floats,), (change,))[1]
+        )
+
+    def transpose(fixed: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        saved, operands = structure.unflatten(fixed)
+        found = _backward(route, frozenset(names), saved, operands, Result(*cotangents))
+        return [found[name] for name in names]
+
+    names = tuple(moved)
+    rules = _Rules(evaluate, transpose, len(fixed), len(results))
+    return result_structure.unflatten(_linear_p.bind(*fixed, *moved.values(), rules=rules))
+
+
+@dataclass(frozen=True)
+class _Rules:
+    evaluate: Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+    transpose: Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+    fixed: int
+    """How many operands come before the linear ones."""
+    results: int
+    """The first operands are the primal results, whose types the tangents share."""
+
+    def __repr__(self) -> str:
+        return "attention"
+
+
+def _evaluate(*arguments: Any, rules: _Rules) -> list[Any]:
+    return rules.evaluate(arguments[: rules.fixed], arguments[rules.fixed :])
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, rules: _Rules) -> list[Any]:
+    d_out, *d_lse = cotangents
+    given = [ad.instantiate_zeros(d_out), *(x for x in d_lse if not isinstance(x, ad.Zero))]
+    found = rules.transpose(arguments[: rules.fixed], given)
+    linear = map(ad.is_undefined_primal, arguments[rules.fixed :])
+    return [None] * rules.fixed + [
+        x if ours else None for x, ours in zip(found, linear, strict=True)
+    ]
+
+
+def _jvp(primals: Sequence[Any], moves: Sequence[Any], *, rules: _Rules) -> Any:
+    moves = [
+        zero_from_primal(x) if isinstance(m, ad.Zero) else m
+        for x, m in zip(primals, moves, strict=True)
+    ]
+    return jax.jvp(functools.partial(_evaluate, rules=rules), list(primals), moves)
+
+
+def _batch(axis: Any, arguments: Sequence[Any], places: Sequence[Any], *, rules: _Rules) -> Any:
+    """Operands that are not mapped stay so, which keeps a shared mask from being repeated."""
+    if all(place is None for place in places):
+        return _linear_p.bind(*arguments, rules=rules), [None] * rules.results
+    axes = [
+        None if place is None and rules.results <= index < rules.fixed else 0
+        for index, place in enumerate(places)
+    ]
+    arguments = [
+        x
+        if wanted is None
+        else batching.bdim_at_front(x, place, axis.size, axis.explicit_mesh_axis)
+        for x, place, wanted in zip(arguments, places, axes, strict=True)
+    ]
+
+    def mapped(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+        over = jax.vmap(rule, (axes[: rules.fixed], 0))
+        return lambda fixed, linear: over(list(fixed), list(linear))
+
+    rules = _Rules(mapped(rules.evaluate), mapped(rules.transpose), rules.fixed, rules.results)
+    return _linear_p.bind(*arguments, rules=rules), [0] * rules.results
+
+
+_linear_p = Primitive("levattn_tangents")
+_linear_p.multiple_results = True
+_linear_p.def_impl(_evaluate)
+_linear_p.def_abstract_eval(lambda *types, rules: types[: rules.results])
+mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[_linear_p] = _jvp
+ad.primitive_transposes[_linear_p] = _transpose
+batching.fancy_primitive_batchers[_linear_p] = _batch

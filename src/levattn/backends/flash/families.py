@@ -1,0 +1,56 @@
+"""The families of compiled kernels. Each has the FFI targets levattn_NAME_STEP."""
+
+from dataclasses import dataclass
+
+from levattn.machines.environment import Environment
+from levattn.machines.native import Build
+from levattn.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    on_gpu: bool = True
+    """Then it takes spans for the keys too, a summary of a dense mask, and a 16-bit bias."""
+    architecture: str | None = None
+    """The build target that it needs, which runs on one `capability` alone."""
+    capability: tuple[int, int] | None = None
+    dtypes: tuple[str, ...] = ("bfloat16", "float16")
+    """Of the kernels' inputs. float32 reaches the others scaled into float16."""
+    largest_size: int | None = 256
+    size_step: int = 8
+    """Head sizes are padded to this, as a GPU copies rows 16 bytes at a time."""
+    fold: int = 64
+    """How many sums the kernel leaves along an axis that a bias shares."""
+
+    def narrows(self, problem: Problem) -> bool:
+        return problem.dtype == "float32" and "float32" not in self.dtypes
+
+    def runs_on(self, machine: Environment) -> bool:
+        built = machine.build.architectures if isinstance(machine.build, Build) else ()
+        return self.architecture is None or (
+            self.architecture in built and machine.compute_capability == self.capability
+        )
+
+
+HOPPER = Family(name="hopper", architecture="90a", capability=(9, 0))
+AMPERE = Family(name="ampere")
+CPU = Family(
+    name="cpu",
+    on_gpu=False,
+    dtypes=("bfloat16", "float16", "float32"),
+    largest_size=None,
+    size_step=1,
+    fold=1,
+)
+
+GPU = (HOPPER, AMPERE)
+"""Fastest first."""
+
+
+def of(machine: Environment) -> Family:
+    """The one that LEVATTN_GPU_KERNEL names if it runs here, or else the fastest that does."""
+    if machine.platform == "cpu":
+        return CPU
+    usable = [family for family in GPU if family.runs_on(machine)]
+    return next((family for family in usable if family.name == machine.gpu_kernel), usable[0])

@@ -1,0 +1,189 @@
+"""The forward and backward pass on the compiled kernels. csrc/call.h describes their arrays."""
+
+import math
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from levattn.backends.contract import Saved
+from levattn.backends.flash import families, float32, plan, targets
+from levattn.backends.flash.families import Family
+from levattn.backends.flash.targets import Arrays, Struct
+from levattn.machines import native
+from levattn.machines.environment import Environment
+from levattn.problem import Problem, dropout, masks
+from levattn.problem.operands import Gradients, Operands
+from levattn.problem.result import Result
+
+_LOG2_E = math.log2(math.e)
+
+
+class _Stats(NamedTuple):
+    lse: jax.Array
+    """[batch, heads, q_len], in base 2, and +inf for a query that sees nothing."""
+    lse_rest: jax.Array | None
+    """What rounding took off it. Beside a bias of -1e9 that is the whole of log(n)."""
+    scales: float32.Scales | None
+
+
+class _Call:
+    """What both passes hand to the kernels."""
+
+    def __init__(self, problem: Problem, machine: Environment, operands: Operands) -> None:
+        self.problem, self.family = problem, families.of(machine)
+        self.plan = plan.make(self.family, problem, operands)
+        # The kernels themselves keep clear of the keys past the spans, but a scale would not.
+        if problem.has_mask or self.family.narrows(problem):
+            operands = masks.without_unseen_keys(operands, plan.key_ends(self.plan))
+        self.operands = operands
+
+    def arrays(self, scales: float32.Scales | None) -> dict[str, jax.Array | None]:
+        operands = self.operands
+        inputs = {name: getattr(operands, name) for name in "qkv"}
+        if scales is not None:
+            inputs = scales.narrow_inputs(self.problem, operands)
+        bias = operands.bias
+        if bias is not None and not (self.family.on_gpu and bias.dtype == inputs["q"].dtype):
+            bias = bias.astype(jnp.float32)
+        return {
+            **inputs,
+            **self.plan,
+            "bias": bias,
+            "slopes": self.for_each_example(operands.slopes),
+            "diagonals": operands.diagonals,
+            "dropout_seeds": operands.dropout_seeds,
+        }
+
+    def for_each_example(self, x: jax.Array | None) -> jax.Array | None:
+        return None if x is None else jnp.broadcast_to(x, (self.problem.batch, *x.shape))
+
+    def run(self, step: str, arrays: Any, results: dict[str, Struct], **attributes: Any) -> Arrays:
+        """Pads the heads to the family's sizes, and cuts the results back."""
+        p, sized = self.problem, ("q", "k", "v", "out", "d_out", "dq", "dk", "dv")
+        arrays = {n: _pad(x, self.family) if n in sized else x for n, x in arrays.items()}
+        padded = {n: _padded(x, self.family) if n in sized else x for n, x in results.items()}
+        found = targets.call(
+            self.family,
+            step,
+            p,
+            arrays,
+            padded,
+            scale=np.float32(p.scale),
+            soft_cap=np.float32(p.soft_cap or 0.0),
+            dropout_gain=np.float32(1 / (1 - p.dropout_rate)),
+            dropout_threshold=np.uint32(dropout.threshold(p.dropout_rate)),
+            **attributes,
+        )
+        return {name: found[name][..., : x.shape[-1]] for name, x in results.items()}
+
+
+def _pad(x: jax.Array, family: Family) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % family.size_step)))
+
+
+def _padded(x: Struct, family: Family) -> Struct:
+    return Struct((*x.shape[:3], x.shape[3] + -x.shape[3] % family.size_step), x.dtype)
+
+
+def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
+    p, call = problem, _Call(problem, machine, operands)
+    scales = float32.Scales.of(p, call.operands) if call.family.narrows(p) else None
+    by_head = Struct((p.batch, p.heads, p.q_len), jnp.float32)
+    results = {
+        "out": Struct((p.batch, p.q_len, p.heads, p.value_size), "float16" if scales else p.dtype),
+        "lse": by_head,
+        **({"lse_rest": by_head} if p.has_bias else {}),
+    }
+    arrays = call.arrays(scales) | {"sinks": call.for_each_example(operands.sinks)}
+    # Where a scan saves these, XLA for GPUs would run the call twice: once into the stack of saved
+    # values, and once for the layer's own use.
+    found = jax.lax.optimization_barrier(call.run("forward", arrays, results))
+    out = found["out"] if scales is None else scales.widen_output(found["out"])
+    lse = None
+    if p.return_lse:
+        lse = jnp.where(jnp.isposinf(found["lse"]), -jnp.inf, found["lse"] / _LOG2_E).swapaxes(1, 2)
+    return Saved(Result(out, lse), _Stats(found["lse"], found.get("lse_rest"), scales))
+
+
+def backward(
+    problem: Problem,
+    machine: Environment,
+    operands: Operands,
+    saved: Saved,
+    cotangent: Result,
+    wanted: Set[str],
+) -> Gradients:
+    p, call, scales = problem, _Call(problem, machine, operands), saved.stats.scales
+    lse, (d_out, d_lse) = _settle(saved.stats, cotangent)
+    out, narrowed = saved.result.out, None
+    if scales is not None:
+        narrowed = float32.Backward(p, scales, d_out, d_lse)
+        out, d_out, d_lse = narrowed.narrow_output(out), narrowed.d_out, narrowed.d_lse
+    arrays = call.arrays(scales) | {"out": out, "d_out": d_out, "lse": lse}
+    arrays["d_lse"] = None if d_lse is None else d_lse.swapaxes(1, 2)
+
+    results = {f"d{name}": Struct(getattr(operands, name).shape, p.dtype) for name in "qkv"}
+    padded_length = native.module().padded_length(p.q_len)
+    results["stats"] = Struct((p.batch, p.heads, 2, padded_length), jnp.float32)
+    changes = narrowed.query_arrays(operands.q) if narrowed else {}
+    computed = call.run("backward", arrays | changes, results, deterministic=p.deterministic)
+    found = {name: computed[f"d{name}"] for name in "qkv"}
+    if narrowed:
+        found = narrowed.widen_gradients(found)
+
+    gains, exponent = narrowed.gains() if narrowed else (None, None)
+    for name in sorted({"bias", "slopes", "sinks"} & wanted):
+        operand = getattr(operands, name)
+        if name == "sinks":
+            x = _sink_gradient(operand, computed["stats"], gains)
+        else:
+            x = _score_sums(call, arrays | {"gains": gains}, name)
+        found[name] = (x if exponent is None else float32.times_power(x, exponent)).astype(
+            operand.dtype
+        )
+    return found
+
+
+def _settle(stats: _Stats, cotangent: Result) -> tuple[jax.Array, Result]:
+    """The log-sum-exp for the kernel, and a cotangent that makes up for its rounding.
+
+    A query's weights all come out too large by one factor, and every gradient is linear both in
+    them and in that query's cotangent.
+    """
+    boost = 0 if stats.scales is None else float32.WEIGHT_BOOST
+    lse = jax.lax.optimization_barrier(stats.lse - boost) if boost else stats.lse
+    if stats.lse_rest is None:
+        return lse, cotangent
+    excess = jnp.where(jnp.isposinf(lse), 0, (stats.lse - lse) - boost + stats.lse_rest)
+    factor = jnp.exp2(-excess).swapaxes(1, 2)
+    d_out, d_lse = cotangent
+    d_out = (d_out.astype(jnp.float32) * factor[..., None]).astype(d_out.dtype)
+    return lse, Result(d_out, None if d_lse is None else d_lse * factor)
+
+
+def _sink_gradient(sinks: jax.Array, stats: jax.Array, gains: jax.Array | None) -> jax.Array:
+    """A sink is a key whose value is zero."""
+    lse, delta = stats[:, :, 0], stats[:, :, 1]
+    sums = -(jnp.exp2(sinks[None, :, None] * _LOG2_E - lse) * delta).sum(2)
+    return (sums if gains is None else sums * gains).sum(0)
+
+
+def _score_sums(call: _Call, arrays: Any, name: str) -> jax.Array:
+    """The gradient of the bias or of the slopes."""
+    p, fold = call.problem, call.family.fold
+    operand = getattr(call.operands, name)
+    shape = operand.shape if name == "bias" else (1, p.heads, 1, 1)
+    # Where the sums are few anyway, each head of each example gets its own, to keep all cores busy.
+    if shape[3] < p.kv_len:
+        asked = (p.batch, p.heads, p.q_len, fold)
+    elif shape[2] < p.q_len:
+        asked = (p.batch, p.heads, fold, p.kv_len)
+    else:
+        asked = shape
+    results = {"sums": Struct(asked, jnp.float32)}
+    sums = call.run("score_sums", arrays, results, by_distance=name == "slopes")["sums"]
+    shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return sums.sum(shared).reshape(operand.shape)

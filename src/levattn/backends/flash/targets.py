@@ -1,0 +1,73 @@
+"""Calls the compiled module's FFI targets, which take their arrays by name (csrc/ffi)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from levattn.backends.flash.families import Family
+from levattn.machines import native
+from levattn.problem import Problem
+
+Arrays = dict[str, jax.Array]
+Struct = jax.ShapeDtypeStruct
+
+_DENSE = ("mask", "mask_cells", "bias")
+
+
+def call(
+    family: Family,
+    step: str,
+    problem: Problem,
+    operands: Mapping[str, jax.Array | None],
+    results: Mapping[str, Struct],
+    **attributes: Any,
+) -> Arrays:
+    """The first operand leads with the batch. One that is None is left out."""
+    native.register()
+    target = f"levattn_{family.name}_{step}"
+    given = {name: x for name, x in operands.items() if x is not None}
+    words = -(-_workspace_bytes(target, family, problem) // 4)
+    wanted = {**results, "workspace": Struct((words,), jnp.int32)}
+    names, rank = list(given), next(iter(given.values())).ndim
+
+    @jax.custom_batching.custom_vmap
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        leading = arrays[0].shape[:-rank]
+        types = [Struct(leading + x.shape, x.dtype) for x in wanted.values()]
+        found = jax.ffi.ffi_call(target, types)(
+            *arrays, arrays=" ".join([*names, *wanted]), **attributes
+        )
+        return [_vary(x, arrays[0]) for x in found[:-1]]
+
+    @run.def_vmap
+    def rule(count: int, mapped: list[bool], *arrays: jax.Array) -> Any:
+        """The handlers count every leading axis as batch, and repeat a dense array themselves."""
+
+        def lead(name: str, x: jax.Array, is_mapped: bool) -> jax.Array:
+            shared = name in _DENSE and math.prod(x.shape[:-3]) == 1
+            return x if is_mapped else jax.lax.broadcast(x, (1 if shared else count,))
+
+        return run(*map(lead, names, arrays, mapped)), [True] * len(results)
+
+    return dict(zip(results, run(*given.values()), strict=True))
+
+
+def _workspace_bytes(target: str, family: Family, p: Problem) -> int:
+    sizes = (size + -size % family.size_step for size in (p.head_size, p.value_size))
+    return native.module().workspace_bytes(
+        target,
+        shape=(p.batch, p.q_len, p.kv_len, p.heads, p.kv_heads, *sizes),
+        packed=p.packed,
+        deterministic=p.deterministic,
+        float_gradients=p.dtype == "float32",
+        mask_heads=(p.heads if p.mask_per_head else 1) if p.has_mask else 0,
+    )
+
+
+def _vary(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Inside `shard_map`, JAX has to be told that a new array differs between devices."""
+    axes = tuple(sorted(jax.typeof(like).manual_axis_type.varying))
+    return jax.lax.pcast(x, axes, to="varying") if axes else x

@@ -1,0 +1,69 @@
+"""Levanter's own attention, called as its Llama calls it."""
+
+from typing import Any
+
+import jax
+
+from levattn import settings
+from levattn.problem import Problem
+
+
+def swap_layout(arrays: Any) -> Any:
+    """Between our [batch, length, heads, size] and Levanter's [batch, heads, length, size].
+
+    Stock is half as slow again on ours.
+    """
+    return jax.tree.map(lambda x: x.swapaxes(1, 2) if x.ndim == 4 else x, arrays)
+
+
+def attend(problem: Problem, **call: Any) -> jax.Array:
+    """For the keywords of `levattn.attention`, but with q, k, v and the result in its layout."""
+    import haliax as hax
+    from levanter.layers.attention import AttentionMask, dot_product_attention
+
+    heads = ("kv_head", "q_heads_per_group")
+    q_axes = ("batch", *heads, "position", "head_size")
+    kv_axes = ("batch", "kv_head", "key_position", "head_size")
+
+    def grouped(x: jax.Array, axes: tuple[str, ...]) -> Any:
+        """Splits axis 1 into key heads and groups, and drops the axes along which x broadcasts."""
+        sizes = (1, 1) if x.shape[1] == 1 else (problem.kv_heads, problem.group)
+        x = x.reshape(len(x), *sizes, *x.shape[2:])
+        kept = [name for name, size in zip(axes, x.shape, strict=True) if size > 1]
+        return hax.named(x.squeeze(), tuple(kept))
+
+    def like_scores(name: str) -> Any:
+        return grouped(call[name], (*q_axes[:4], "key_position")) if name in call else None
+
+    mask = AttentionMask(
+        is_causal=problem.causal,
+        sliding_window=problem.window,
+        bidirectional_window=problem.bidirectional_window,
+        causal_offset=hax.named(call["causal_offset"], ()) if "causal_offset" in call else None,
+        explicit_mask=like_scores("mask"),
+    )
+    if problem.packed:
+        q_ids, kv_ids = call["segment_ids"]
+        mask = mask.with_segment_ids(
+            hax.named(q_ids, ("batch", "position")), hax.named(kv_ids, ("batch", "key_position"))
+        )
+    q = call["q"].reshape(problem.batch, problem.kv_heads, problem.group, problem.q_len, -1)
+    sinks = hax.named(call["sinks"].reshape(q.shape[1:3]), heads) if problem.has_sinks else None
+    with settings.using(settings.Settings()):
+        out = dot_product_attention(
+            "position",
+            "key_position",
+            "head_size",
+            hax.named(q, q_axes),
+            hax.named(call["k"], kv_axes),
+            hax.named(call["v"], kv_axes),
+            mask=mask,
+            bias=like_scores("bias"),
+            dropout=problem.dropout_rate,
+            inference=not problem.dropout_rate,
+            prng=call.get("dropout_key"),
+            logits_soft_cap=problem.soft_cap,
+            scaling_factor=problem.scale,
+            attn_sink=sinks,
+        )
+    return out.rearrange(q_axes).array.reshape(*call["q"].shape[:3], -1)

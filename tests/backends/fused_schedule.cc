@@ -1,0 +1,57 @@
+// Runs the fused backward kernel's scheduling arithmetic on the host, for test_fused_schedule.py.
+#include <vector>
+
+#include "cuda/hopper/backward/fused/schedule.h"
+
+using namespace levattn;
+using namespace levattn::cuda::hopper::fused;
+
+// `visits` is [batch, key_tiles], with begins and ends that rise, and has its gaps closed here. For
+// each share, in the order of the queue, it writes: item, sum, rank, first, last, batch, head, key
+// tile and query tile (-1 for dk and dv). It returns how many there are.
+extern "C" int list_shares(const Shape* shape, int query_tiles, int key_tiles, Span* visits,
+                           int blocks, int keeps_sums, int* out, int capacity) {
+  Totals totals{};
+  std::vector<int> first_visitors;
+  for (int batch = 0; batch < shape->batch; ++batch) {
+    Span* own = visits + batch * key_tiles;
+    const RowVisits row{own, key_tiles, query_tiles};
+    for (int n = 0; n < key_tiles; ++n) own[n].end = row.end_without_gap(n);
+    for (int m = 0; m < query_tiles; ++m) first_visitors.push_back(row.first_visitor(m));
+    for (int n = 0; n < key_tiles; ++n) {
+      const Totals more = row.totals(n);
+      totals = {totals.tiles + more.tiles, totals.squared_tiles + more.squared_tiles,
+                totals.shift + more.shift, totals.drift + more.drift};
+    }
+  }
+  const std::vector<RowPlan> rows(shape->batch);
+  const Workspace work{.query_tiles = query_tiles,
+                       .key_tiles = key_tiles,
+                       .rows = rows.data(),
+                       .totals = &totals,
+                       .visits = visits,
+                       .first_visitors = first_visitors.data(),
+                       .first_key_sum = shape->batch * shape->heads * query_tiles,
+                       .keeps_sums = keeps_sums != 0};
+  const Schedule schedule = Schedule::of(*shape, work, blocks);
+
+  int count = 0;
+  for (int index = 0;; ++index) {
+    const Item item = schedule.item<true>(*shape, work, index);
+    if (item.heads == 0) return count;
+    const auto write = [&](Ticket ticket, Share share, int head, int query_tile) {
+      if (count++ >= capacity) return;
+      for (const int x : {index, ticket.place, ticket.rank, int{share.first()}, int{share.last()},
+                          item.batch, head, item.key_tile, query_tile}) {
+        *out++ = x;
+      }
+    };
+    for (int i = 0; i < item.steps(); ++i) {
+      const Step step = Step::of(item, i);
+      const Visit visit = Visit::of<true>(work, item, step);
+      write(Ticket::of_queries(*shape, work, item, step.head, visit), visit.share, step.head,
+            visit.tile);
+    }
+    write(Ticket::of_keys(*shape, work, item, 0, 1), Share::of_keys(item), item.key_head, -1);
+  }
+}

@@ -1,0 +1,86 @@
+"""The fused backward kernel's schedule, run on the host.
+
+A block waits for the shares of a sum that rank below its own. That cannot deadlock if they all
+exist and belong to items that left the queue earlier.
+"""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+FIELDS = ("item", "sum", "rank", "first", "last", "batch", "head", "key_tile", "query_tile")
+
+
+@pytest.fixture(scope="module")
+def list_shares(tmp_path_factory):
+    here, library = Path(__file__), tmp_path_factory.mktemp("schedule") / "schedule.so"
+    options = ["-std=c++20", "-shared", "-fPIC", f"-I{here.parents[2] / 'csrc'}", "-o", library]
+    subprocess.run(
+        [os.environ.get("CXX", "c++"), *options, here.with_name("fused_schedule.cc")], check=True
+    )
+    return ctypes.CDLL(library).list_shares
+
+
+@st.composite
+def rising_visits(draw):
+    """[batch, key_tiles, 2] ranges of query tiles, some empty and some with gaps between them."""
+    batch, key_tiles = draw(st.integers(1, 3)), draw(st.integers(1, 40))
+    query_tiles, reach = draw(st.integers(1, 300)), draw(st.sampled_from([1, 5, 50, 300]))
+    random = np.random.default_rng(draw(st.integers(0, 99)))
+    begins = np.sort(random.integers(0, query_tiles + 1, (batch, key_tiles)))
+    begins[:, 0] = 0
+    ends = np.minimum(begins + random.integers(0, reach + 1, begins.shape), query_tiles)
+    return query_tiles, np.stack([begins, np.maximum.accumulate(ends, 1)], -1).astype(np.int32)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(
+    drawn=rising_visits(),
+    kv_heads=st.integers(1, 5),
+    group=st.sampled_from([1, 2, 3, 4, 6, 7, 8]),
+    blocks=st.sampled_from([1, 7, 114, 132]),
+    keeps_sums=st.booleans(),
+)
+def test_all_work_is_done_once_and_waits_only_for_earlier_items(
+    list_shares, drawn, kv_heads, group, blocks, keeps_sums
+):
+    query_tiles, wanted = drawn
+    (batch, key_tiles, _), heads, visits = wanted.shape, kv_heads * group, wanted.copy()
+    shape = np.int32([batch, 0, 0, heads, kv_heads, 0, 0])
+    table = np.empty((batch * heads * key_tiles * (query_tiles + 1), len(FIELDS)), np.int32)
+    count = list_shares(
+        shape.ctypes,
+        query_tiles,
+        key_tiles,
+        visits.ctypes,
+        blocks,
+        keeps_sums,
+        table.ctypes,
+        len(table),
+    )
+    assert count <= len(table)
+    table = table[:count]
+    shares = dict(zip(FIELDS, table[np.argsort(table[:, 1], kind="stable")].T, strict=True))
+
+    steps = shares["query_tile"] >= 0
+    done = np.zeros((batch, heads, key_tiles, query_tiles), int)
+    np.add.at(done, tuple(shares[name][steps] for name in FIELDS[5:]), 1)
+    tiles = np.arange(query_tiles)
+    assert (done == ((visits[..., :1] <= tiles) & (tiles < visits[..., 1:]))[:, None]).all()
+    assert (visits[..., 1] >= wanted[..., 1]).all()
+
+    sums, starts, sizes = np.unique(shares["sum"], return_index=True, return_counts=True)
+    assert len(sums) == batch * (heads * query_tiles + kv_heads * key_tiles), (
+        "every tile is written"
+    )
+    place = np.arange(count) - np.repeat(starts, sizes)
+    assert (shares["rank"] == place).all()
+    assert (np.diff(shares["item"])[place[1:] > 0] > 0).all()
+    assert (shares["first"] == (place == 0)).all()
+    assert (shares["last"] == ((place == np.repeat(sizes, sizes) - 1) & (not keeps_sums))).all()
