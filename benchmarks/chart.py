@@ -9,6 +9,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from workloads import WORKLOADS
+
 BARS = {
     "flash": ("levattn flash", "#d1495b"),
     "fa3": ("FlashAttention-3 (best case)", "#00798c"),
@@ -20,7 +22,7 @@ BARS = {
 def draw(report: dict, target: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "levattn", "font.size": 9}
     figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    workloads, width = report["workloads"], 0.8 / len(BARS)
+    workloads, width = {name: report["workloads"][name] for name in WORKLOADS}, 0.8 / len(BARS)
     for index, (name, (label, colour)) in enumerate(BARS.items()):
         rates = {
             place + (index + 0.5) * width - 0.4: w["flops"] / w["contenders"][name]["ms"] / 1e9

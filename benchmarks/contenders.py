@@ -1,7 +1,7 @@
 """The implementations that `attention.py` times.
 
-Each takes a workload and gives a function of (floats, segment ids), or None if it cannot run it.
-Ours and stock Levanter read the ids at run time. The two libraries get their best case: offsets
+Each takes a workload and gives a function of (floats, other arrays), or None if it cannot run it.
+Ours and stock Levanter read the mask at run time. The two libraries get their best case: offsets
 made beforehand, and the number and greatest length of the documents as constants.
 """
 
@@ -13,39 +13,70 @@ from typing import Any
 import jax
 import numpy as np
 
+import inputs
 import levattn
-from levattn.cli.bench import trial
+from levattn.cli.bench import stock as stock_call
 from levattn.problem import arguments
 from workloads import Workload
 
-Attend = Callable[[dict[str, jax.Array], jax.Array | None], jax.Array]
+Attend = Callable[[dict[str, jax.Array], dict[str, Any]], jax.Array]
 
 
-def _keywords(w: Workload, ids: Any) -> dict[str, Any]:
-    return {"causal": True, "window": w.window, "soft_cap": w.soft_cap, "segment_ids": ids}
+def layout(name: str, arrays: Any) -> Any:
+    """Between our layout and the contender's, for floats and results."""
+    return stock_call.swap_layout(arrays) if name == "stock" else arrays
+
+
+def prepare(name: str, floats: Any, arrays: dict[str, Any], d_out: jax.Array) -> Any:
+    """The inputs as the contender's users have them. Do not time it."""
+    if name in ("cudnn-best", "stock") and "bias" in arrays:  # neither takes a float32 one
+        arrays = {"bias": arrays["bias"].astype(d_out.dtype)}
+    return layout(name, floats), arrays, layout(name, d_out)
+
+
+def both_passes(attend: Attend) -> Any:
+    @jax.jit
+    def run(floats: Any, arrays: Any, d_out: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda floats: attend(floats, arrays), floats)
+        return out, pull_back(d_out)[0]
+
+    return run
 
 
 def ours(w: Workload, backend: str, deterministic: bool = False) -> Attend:
-    return lambda floats, ids: levattn.attention(
-        **floats, **_keywords(w, ids), backend=backend, deterministic=deterministic
+    return lambda floats, arrays: levattn.attention(
+        **floats, **arrays, **inputs.static(w), backend=backend, deterministic=deterministic
     )
 
 
 def stock(w: Workload) -> Attend | None:
-    if importlib.util.find_spec("levanter") is None:
+    if w.form == "ranges" or w.alibi == "slopes" or importlib.util.find_spec("levanter") is None:
         return None
 
-    def attend(floats: dict[str, jax.Array], ids: jax.Array | None) -> jax.Array:
-        problem, _ = arguments.normalise(**floats, **_keywords(w, ids))
-        return trial.stock(problem, **floats, segment_ids=(ids, ids))
+    def attend(floats: dict[str, jax.Array], arrays: dict[str, Any]) -> jax.Array:
+        problem, _ = arguments.normalise(**layout("stock", floats), **arrays, **inputs.static(w))
+        return stock_call.attend(
+            problem, **floats, **arrays | {"segment_ids": [arrays.get("segment_ids")] * 2}
+        )
 
     return attend
+
+
+def _is_plain(w: Workload) -> bool:
+    return not (w.soft_cap or w.sinks or w.prefixes or w.alibi or w.dtype == "float32")
 
 
 def cudnn_best_case(w: Workload) -> Attend | None:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-    if w.soft_cap or w.sinks:
+    if w.alibi == "bias":  # in bfloat16, as it takes no other
+        return lambda f, arrays: dot_product_attention(
+            *(f[name] for name in "qkv"),
+            arrays["bias"],
+            scale=w.size**-0.5,
+            mask_type=MaskType.CAUSAL,
+        )
+    if not _is_plain(w):
         return None
     options: dict[str, Any] = {"mask_type": MaskType.CAUSAL}
     if w.document_median:
@@ -65,7 +96,7 @@ def cudnn_best_case(w: Workload) -> Attend | None:
 
 
 def flash_attention_3(w: Workload) -> Attend | None:
-    if w.soft_cap or w.sinks or w.size != 128 or not importlib.util.find_spec("flash_attn3_jax"):
+    if not _is_plain(w) or w.size != 128 or not importlib.util.find_spec("flash_attn3_jax"):
         return None
     from flash_attn3_jax import flash_mha, flash_mha_varlen
 
@@ -75,7 +106,7 @@ def flash_attention_3(w: Workload) -> Attend | None:
     bounds = np.append(np.flatnonzero(w.document_starts()), w.batch * w.length).astype(np.int32)
     longest = int(np.diff(bounds).max())
 
-    def attend(floats: dict[str, jax.Array], _: jax.Array | None) -> jax.Array:
+    def attend(floats: dict[str, jax.Array], _: Any) -> jax.Array:
         flat = (floats[name].reshape(w.batch * w.length, -1, w.size) for name in "qkv")
         out = flash_mha_varlen(*flat, bounds, max_seqlen_q=longest, max_seqlen_k=longest, **options)
         return out.reshape(floats["q"].shape)

@@ -26,8 +26,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tabulate import tabulate
 
-from contenders import CONTENDERS
+import contenders
 from cpu_workloads import CPU_WORKLOADS
 from workloads import Workload
 
@@ -40,12 +41,12 @@ PAUSE = 0.05
 
 
 def draw(w: Workload, make: Callable[[tuple[int, ...]], Any]) -> tuple[Any, Any, Any]:
-    """The floats, the segment ids and the output's cotangent."""
+    """The floats, the other arrays and the output's cotangent."""
     q, k, v, d_out = (
         make((w.batch, w.length, heads, w.size))
         for heads in (w.heads, w.kv_heads, w.kv_heads, w.heads)
     )
-    ids = jnp.asarray(w.segment_ids()) if w.document_median else None
+    ids = {"segment_ids": jnp.asarray(w.segment_ids())} if w.document_median else {}
     return {"q": q, "k": k, "v": v}, ids, d_out
 
 
@@ -54,14 +55,8 @@ def normal(shape: tuple[int, ...]) -> jax.Array:
 
 
 def compile_both_passes(w: Workload, name: str) -> Any:
-    attend = CONTENDERS[name](w)
-
-    def both_passes(floats: Any, ids: Any, d_out: jax.Array) -> Any:
-        out, pull_back = jax.vjp(lambda floats: attend(floats, ids), floats)
-        return out, pull_back(d_out)[0]
-
-    shapes = draw(w, lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32))
-    return jax.jit(both_passes).lower(*shapes).compile()
+    shapes = jax.eval_shape(lambda: contenders.prepare(name, *draw(w, jnp.zeros)))
+    return contenders.both_passes(contenders.CONTENDERS[name](w)).lower(*shapes).compile()
 
 
 def jax_timer(function: Callable[..., Any], *inputs: Any) -> Timer:
@@ -100,7 +95,10 @@ def measure_speed(workload: str, pytorch: str | None, rounds: int) -> dict[str, 
     w = CPU_WORKLOADS[workload]
     inputs, square = draw(w, normal), normal((PRODUCT_SIZE, PRODUCT_SIZE))
     names = ("flash", "reference", "stock")
-    timers = {name: jax_timer(compile_both_passes(w, name), *inputs) for name in names}
+    timers = {
+        name: jax_timer(compile_both_passes(w, name), *contenders.prepare(name, *inputs))
+        for name in names
+    }
     with contextlib.ExitStack() as stack:
         if pytorch:
             name, timer = stack.enter_context(pytorch_timer(pytorch, workload))
@@ -150,10 +148,10 @@ def main() -> None:
     for name, w in CPU_WORKLOADS.items():
         speeds = measure_speed(name, options.pytorch, options.rounds)
         report[name] = {"speed": speeds}
-        print(f"{name:<24}{'ms':>8}{'GFLOP/s':>9}  flash's rate over this one's")
-        for contender, r in speeds.items():
-            ratio = speeds["flash"]["gflops"] / r["gflops"]
-            print(f"  {contender:<22}{r['ms']:>8.1f}{r['gflops']:>9.1f}  {ratio:.2f}", flush=True)
+        own = speeds["flash"]["gflops"]
+        rows = [(n, r["ms"], r["gflops"], own / r["gflops"]) for n, r in speeds.items()]
+        headers = (name, "ms", "GFLOP/s", "flash's rate over this one's")
+        print(tabulate(rows, headers, "plain", ("", ".1f", ".1f", ".2f")), flush=True)
         if not options.no_memory:
             report[name]["peak_mib"] = peaks = measure_memory(w)
             for length, peak in peaks.items():

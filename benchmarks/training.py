@@ -13,7 +13,6 @@ import json
 import os
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,14 +22,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from levattn.backends import checkpoint_names
 from levattn.demo import corpus
 from levattn.demo.trainer import Trainer, TrainingFailed, load_config
+from levattn.machines import nvidia
 
 DEFAULT_CONFIG = Path(__file__).resolve().parents[1] / "configs" / "llama_900m.yaml"
 DEFAULT_VARIANTS = ["stock:8", "flash:50", "flash+saved:8", "reference:50"]
 BACKENDS = ["stock", "auto", "flash", "cudnn", "reference", "levanter"]
-OPTIONS = ["saved", "deterministic", "fp8"]
+OPTIONS = ["saved", "deterministic", "fp8", "f32"]
 WARM_UP_STEPS = 2  # the first compiles, and the second may still be loading kernels
 REPORT_EVERY = 10
 
@@ -88,6 +90,8 @@ def configure(base: dict[str, Any], variant: Variant, schedule_steps: int) -> di
         config["model"]["gradient_checkpointing"] = {"save_block_internals": names}
     if "fp8" in variant.options:
         config["trainer"]["quantization"] = {"fp8": True}
+    if "f32" in variant.options:
+        config["trainer"]["mp"] = "f32"
     config["trainer"] |= {
         # We stop every run before its end, where Levanter always writes a checkpoint.
         "num_train_steps": schedule_steps + 1,
@@ -170,38 +174,24 @@ def compare(results: list[Result]) -> str | None:
 
 
 def card_name() -> str:
-    """Asks nvidia-smi, since asking JAX would hold GPU memory that the children need."""
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        names = subprocess.run(query, capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        names = ""
-    on_gpu = names.strip() and os.environ.get("JAX_PLATFORMS") != "cpu"
-    return ", ".join(names.strip().splitlines()) if on_gpu else f"{os.cpu_count()} CPU cores"
+    """Asks the driver, since asking JAX would hold GPU memory that the children need."""
+    driver = None if os.environ.get("JAX_PLATFORMS") == "cpu" else nvidia.driver()
+    return ", ".join(driver.gpus) if driver else f"{os.cpu_count()} CPU cores"
 
 
 def table(results: list[Result], yardstick: str | None) -> str:
-    def cell(value: float | None, spec: str) -> str:
-        return "-" if value is None else format(value, spec)
-
-    rows = [["variant", "steps", "step (s)", "x stock", "first loss", "last loss"]]
-    rows[0] += [f"max gap to {yardstick}", "mean gap"]
-    for result in results:
-        if result.median_seconds:
-            rows.append(
-                [
-                    result.name,
-                    str(len(result.losses)),
-                    cell(result.median_seconds, ".4f"),
-                    cell(result.speed_up, ".2f"),
-                    cell(result.losses[0], ".4f"),
-                    cell(result.losses[-1], ".4f"),
-                    cell(result.max_loss_difference, ".1e"),
-                    cell(result.mean_loss_difference, ".1e"),
-                ]
-            )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    rows = [
+        [
+            *(r.name, len(r.losses), r.median_seconds, r.speed_up, r.losses[0], r.losses[-1]),
+            *(r.max_loss_difference, r.mean_loss_difference),
+        ]
+        for r in results
+        if r.median_seconds
+    ]
+    headers = ["variant", "steps", "step (s)", "x stock", "first loss", "last loss"]
+    headers += [f"max gap to {yardstick}", "mean gap"]
+    formats = ("", "", ".4f", ".2f", ".4f", ".4f", ".1e", ".1e")
+    return tabulate(rows, headers, "plain", formats, missingval="-")
 
 
 def main() -> None:

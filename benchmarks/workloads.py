@@ -1,6 +1,6 @@
-"""The attention layers that speed is judged on. All are causal and in bfloat16."""
+"""The attention layers that speed is judged on. All are causal, but for the prefixes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,13 @@ class Workload:
     window: int | None = None
     soft_cap: float | None = None
     sinks: bool = False
+    dtype: str = "bfloat16"
+    prefixes: tuple[int, ...] = ()
+    """For each row, the keys that all its queries see."""
+    form: str = "ids"
+    """How the mask reaches us: as "ids" and a window, as "ranges", or as a dense "mask"."""
+    alibi: str | None = None
+    """As "slopes", or as a dense float32 "bias" that the batch shares. It has no gradient."""
 
     def document_starts(self) -> np.ndarray:
         """bool [batch, length]. One stream of documents is cut into rows."""
@@ -32,12 +39,21 @@ class Workload:
     def segment_ids(self) -> np.ndarray:
         return self.document_starts().cumsum(1, dtype=np.int32) - 1
 
+    def key_ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The whole mask, as int32 [batch, length]."""
+        positions = np.arange(self.length)
+        starts = np.maximum.accumulate(self.document_starts() * positions, axis=1)
+        starts = np.maximum(starts, positions + 1 - (self.window or self.length))
+        ends = np.maximum(positions + 1, np.reshape(self.prefixes or 0, (-1, 1)))
+        return starts.astype(np.int32), np.broadcast_to(ends, starts.shape).astype(np.int32)
+
+    def slopes(self) -> np.ndarray:
+        return 2 ** (-8 * np.arange(1, self.heads + 1, dtype=np.float32) / self.heads)
+
     def flops(self) -> float:
         """Of both passes: seven products, over the pairs that the mask allows."""
-        positions = np.arange(self.length)
-        first_key = np.maximum.accumulate(self.document_starts() * positions, axis=1)
-        pairs = (positions - first_key + 1).clip(max=self.window).sum()
-        return 14.0 * self.size * self.heads * pairs
+        starts, ends = self.key_ranges()
+        return 14.0 * self.size * self.heads * int((ends - starts).sum())
 
 
 WORKLOADS = {
@@ -50,4 +66,20 @@ WORKLOADS = {
     "gpt2-1k-packed": Workload(64, 1024, 12, 12, 64, 700),
     "gemma2-8k-packed": Workload(4, 8192, 16, 8, 256, 2000, soft_cap=50.0),
     "gptoss-8k-packed": Workload(4, 8192, 64, 8, 64, 2000, window=128, sinks=True),
+    "snowball-64k-packed": Workload(1, 65536, 20, 5, 128, 2000, window=2048),
+    "hero-4k-packed": Workload(8, 4096, 48, 12, 128, 700, window=512),
 }
+
+_LLAMA, _PREFIXES = WORKLOADS["llama-4k"], (512, 1024, 2048, 300)
+OTHER_CALLS = {
+    "float32": replace(_LLAMA, dtype="float32"),
+    "float32-packed": replace(_LLAMA, dtype="float32", document_median=700),
+    "prefix-ranges": replace(_LLAMA, prefixes=_PREFIXES, form="ranges"),
+    "prefix-mask": replace(_LLAMA, prefixes=_PREFIXES, form="mask"),
+    "alibi-slopes": replace(_LLAMA, alibi="slopes"),
+    "alibi-bias": replace(_LLAMA, alibi="bias"),
+    "packed-ranges": replace(WORKLOADS["llama-4k-packed"], form="ranges"),
+    "window-ranges": replace(WORKLOADS["mistral-16k-window"], form="ranges"),
+    "hero-ranges": replace(WORKLOADS["hero-4k-packed"], form="ranges"),
+}
+"""Other dtypes and masks, and workloads from above whose mask is given in another form."""
