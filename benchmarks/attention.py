@@ -49,25 +49,32 @@ def seconds_each(run: Callable[[], Any], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def measure(runs: dict[str, Any], drawn: Any) -> dict[str, dict[str, float]]:
-    """The contenders take turns, because a card's clock drifts with its power and heat."""
-    calls = {n: functools.partial(run, *contenders.prepare(n, *drawn)) for n, run in runs.items()}
-    names = list(runs)
-    first = contenders.layout(names[0], calls[names[0]]())
-    results, counts = {}, {}
-    for name, run in runs.items():
-        results[name] = {
-            "difference": float(difference(first, contenders.layout(name, calls[name]()))),
-            "scratch_mib": run.memory_analysis().temp_size_in_bytes / 2**20,
-        }
-        counts[name] = 1 + int(SECONDS_A_ROUND / seconds_each(calls[name], 1))
+def take_turns(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Each one's median seconds. They take turns, as a card's clock drifts with its heat."""
+    names = list(calls)
+    counts = {name: 1 + int(SECONDS_A_ROUND / seconds_each(calls[name], 1)) for name in names}
     rounds = [
         {name: seconds_each(calls[name], counts[name]) for name in names[::direction]}
         for direction in (1, -1) * (ROUNDS // 2)
     ]
-    for name in names:
-        results[name]["ms"] = 1000 * statistics.median(seconds[name] for seconds in rounds)
-    return results
+    return {name: statistics.median(seconds[name] for seconds in rounds) for name in names}
+
+
+def measure(runs: dict[str, Any], drawn: Any) -> dict[str, dict[str, float]]:
+    calls = {n: functools.partial(run, *contenders.prepare(n, *drawn)) for n, run in runs.items()}
+    first = next(contenders.layout(name, call()) for name, call in calls.items())
+    distances = {
+        n: float(difference(first, contenders.layout(n, call()))) for n, call in calls.items()
+    }
+    seconds = take_turns(calls)
+    return {
+        name: {
+            "difference": distances[name],
+            "scratch_mib": run.memory_analysis().temp_size_in_bytes / 2**20,
+            "ms": 1000 * seconds[name],
+        }
+        for name, run in runs.items()
+    }
 
 
 def start_compiling(w: Workload, names: list[str], pool: ThreadPoolExecutor) -> dict[str, Any]:

@@ -24,7 +24,7 @@ Attend = Callable[[dict[str, jax.Array], dict[str, Any]], jax.Array]
 
 def layout(name: str, arrays: Any) -> Any:
     """Between our layout and the contender's, for floats and results."""
-    return stock_call.swap_layout(arrays) if name == "stock" else arrays
+    return stock_call.swap_layout(arrays) if name in ("stock", "reference") else arrays
 
 
 def prepare(name: str, floats: Any, arrays: dict[str, Any], d_out: jax.Array) -> Any:
@@ -47,6 +47,12 @@ def ours(w: Workload, backend: str, deterministic: bool = False) -> Attend:
     return lambda floats, arrays: levattn.attention(
         **floats, **arrays, **inputs.static(w), backend=backend, deterministic=deterministic
     )
+
+
+def reference(w: Workload) -> Attend:
+    """Its peer is stock Levanter, so it gets the same arrays, as it does in a Levanter run."""
+    attend, swap = ours(w, "reference"), stock_call.swap_layout
+    return lambda floats, arrays: swap(attend(swap(floats), arrays))
 
 
 def stock(w: Workload) -> Attend | None:
@@ -120,6 +126,6 @@ CONTENDERS: dict[str, Callable[[Workload], Attend | None]] = {
     "fa3": flash_attention_3,
     "cudnn-best": cudnn_best_case,
     "cudnn": functools.partial(ours, backend="cudnn"),
-    "reference": functools.partial(ours, backend="reference"),
+    "reference": reference,
     "stock": stock,
 }

@@ -68,6 +68,8 @@ struct Dense {
 inline constexpr int kCellSize = 16;
 inline constexpr int kSomeVisible = 1, kSomeHidden = 2;
 
+struct PagedCall;
+
 struct Call {
   Shape shape;
   Dtype dtype;
@@ -90,6 +92,10 @@ struct Call {
   // [batch, heads], or null. It marks float32 inputs that were scaled into float16, on a GPU. It
   // multiplies the logits, and the gradients are float32.
   const float* head_scales;
+
+  // Only on a CPU. If set, the keys and values are those of this sequence of its cache.
+  const PagedCall* paged;
+  int sequence;
 };
 
 struct ForwardArrays {

@@ -66,8 +66,8 @@ PYBIND11_MODULE(_native, module) {
   using namespace py::literals;
   module.def("build_info", build_info);
   module.def("handlers", handlers, "The FFI targets for a platform, by name.");
-  module.def("workspace_bytes", workspace_bytes, "target"_a, "shape"_a, "packed"_a,
-             "deterministic"_a, "float_gradients"_a, "mask_heads"_a,
+  module.def("workspace_bytes", workspace_bytes, "target"_a, "shape"_a, "packed"_a = false,
+             "deterministic"_a = false, "float_gradients"_a = false, "mask_heads"_a = 0,
              "The fields are those of `Demand`, in call.h.");
   module.def("padded_length", padded_length);
   module.def("cpu_instruction_sets", cpu::instruction_sets,

@@ -20,7 +20,7 @@ def test_the_support_tables_are_current():
     assert page == support_table.updated(page), "run `python tests/support/support_table.py`"
 
 
-@pytest.mark.parametrize("name", ["python-api.md", "architecture.md"])
+@pytest.mark.parametrize("name", ["python-api.md", "architecture.md", "generation.md"])
 def test_the_examples_run(name):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)
     assert any("assert" in example for example in examples)
@@ -30,11 +30,15 @@ def test_the_examples_run(name):
         settings.replace(settings.Settings())
 
 
-def test_every_argument_is_documented():
-    page = (DOCS / "python-api.md").read_text()
-    assert [
-        p for p in inspect.signature(levattn.attention).parameters if f"`{p}`" not in page
-    ] == []
+@pytest.mark.parametrize(
+    ("function", "name"), [("attention", "python-api.md"), ("paged_attention", "generation.md")]
+)
+def test_every_argument_is_documented(function, name):
+    page, parameters = (
+        (DOCS / name).read_text(),
+        inspect.signature(getattr(levattn, function)).parameters,
+    )
+    assert [p for p in parameters if f"`{p}`" not in page] == []
 
 
 def test_the_help_lists_every_machine(capsys):

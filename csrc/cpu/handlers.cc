@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/paged.h"
 #include "cpu/passes.h"
 #include "cpu/plan.h"
 #include "ffi/decode.h"
@@ -55,6 +56,12 @@ void run_score_sums(Arguments& arguments, ffi::ThreadPool& pool) {
   sum_score_gradient(call, arrays, sums, borrow(pool));
 }
 
+void run_paged(Arguments& arguments, ffi::ThreadPool& pool) {
+  const PagedCall call = read_paged_call(arguments);
+  void* workspace = arguments.finish(paged_workspace_bytes(demand_of(call.as_one_row())));
+  paged_attention(call, workspace, borrow(pool));
+}
+
 // Stands in for the GPU's targets. A traced array does not show which device it is committed to.
 void run_misplaced(Arguments&, ffi::ThreadPool&) {
   reject(
@@ -72,6 +79,7 @@ std::vector<Target> targets() {
           {"levattn_cpu_forward", kHandler<run_forward>, no_workspace},
           {"levattn_cpu_backward", kHandler<run_backward>, backward_workspace_bytes},
           {"levattn_cpu_score_sums", kHandler<run_score_sums>, no_workspace},
+          {"levattn_cpu_paged", kHandler<run_paged>, paged_workspace_bytes},
           {"levattn_cpu_misplaced", kHandler<run_misplaced>, no_workspace}};
 }
 

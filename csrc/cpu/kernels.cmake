@@ -1,6 +1,6 @@
 # Adds the CPU kernel to _native.
 set(here "${CMAKE_CURRENT_LIST_DIR}")
-foreach(name handlers instruction_sets passes plan scratch turn workers)
+foreach(name handlers instruction_sets paged passes plan scratch turn workers)
   target_sources(_native PRIVATE "${here}/${name}.cc")
 endforeach()
 find_package(Threads REQUIRED)

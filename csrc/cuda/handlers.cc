@@ -7,17 +7,20 @@
 namespace levattn::cuda {
 namespace {
 
+// Rows are copied 16 bytes at a time.
+void check_size(int size) {
+  if (size % 8 || size > kMaxHeadSize) {
+    reject("a head size must be a multiple of 8 up to 256, got ", size);
+  }
+}
+
 Call read_gpu_call(Arguments& arguments) {
   Call call = read_call(arguments);
   const Shape& s = call.shape;
   if (!call.plan.kv_spans) reject("the array kv_spans is missing");
   if (call.dtype == Dtype::kFloat32) reject("on a GPU, q must be bfloat16 or float16, got float32");
-  for (const int size : {s.head_size, s.value_size}) {
-    // Rows are copied 16 bytes at a time.
-    if (size % 8 || size > kMaxHeadSize) {
-      reject("a head size must be a multiple of 8 up to 256, got ", size);
-    }
-  }
+  check_size(s.head_size);
+  check_size(s.value_size);
   if (call.mask.data) {
     call.mask_cells =
         read_dense<const uint8_t>(arguments, "mask_cells", ffi::U8, s, ceil_div(s.q_len, kCellSize),
@@ -68,6 +71,16 @@ void run_score_sums(Arguments& arguments, cudaStream_t stream) {
                      stream);
 }
 
+template <PagedAttention* kRun>
+void run_paged(Arguments& arguments, cudaStream_t stream) {
+  const PagedCall call = read_paged_call(arguments);
+  check_size(call.size);
+  if (call.dtype != Dtype::kFloat32 && call.dtype != call.cache_dtype) {
+    reject("on a GPU, q must be float32 or of the cache's dtype");
+  }
+  kRun(call, arguments.finish(paged::workspace_bytes(demand_of(call.as_one_row()))), stream);
+}
+
 template <auto kRun>
 constexpr XLA_FFI_Handler* kHandler =
     handler<ffi::PlatformStream<cudaStream_t>, kRun, ffi::Traits::kCmdBufferCompatible>;
@@ -80,7 +93,11 @@ std::vector<Target> targets() {
       {"levattn_ampere_forward", kHandler<run_forward<kAmpere>>, kAmpere.forward_bytes},
       {"levattn_ampere_backward", kHandler<run_backward<kAmpere>>, kAmpere.backward_bytes},
       {"levattn_ampere_score_sums", kHandler<run_score_sums>, score_sums_bytes},
+      {"levattn_ampere_paged", kHandler<run_paged<ampere::paged_attention>>,
+       paged::workspace_bytes},
 #ifdef LEVATTN_HOPPER
+      {"levattn_hopper_paged", kHandler<run_paged<hopper::paged_attention>>,
+       paged::workspace_bytes},
       {"levattn_hopper_plan", kHandler<run_plan>, plan_workspace_bytes},
       {"levattn_hopper_forward", kHandler<run_forward<kHopper>>, kHopper.forward_bytes},
       {"levattn_hopper_backward", kHandler<run_backward<kHopper>>, kHopper.backward_bytes},

@@ -27,7 +27,7 @@ list(JOIN numbers "," machine_code)
 
 set(here "${CMAKE_CURRENT_LIST_DIR}")
 set(ampere ampere/key_gradients.cu ampere/forward.cu ampere/query_gradients.cu ampere/score_sums.cu
-           ampere/backward.cu attention/plan.cu attention/tile_lists.cu)
+           ampere/backward.cu attention/plan.cu attention/tile_lists.cu paged/decode.cu)
 list(TRANSFORM ampere PREPEND "${here}/")
 set_source_files_properties(
   ${ampere} PROPERTIES COMPILE_OPTIONS "-arch=compute_${oldest};-code=${machine_code},compute_${oldest}")
@@ -35,7 +35,8 @@ target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})
 
 if("90a" IN_LIST architectures)
   set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/backward/fused/launch.cu"
-             "${here}/hopper/backward/split/launch.cu" "${here}/hopper/ptx/tensor_map.cu")
+             "${here}/hopper/backward/split/launch.cu" "${here}/paged/prefill.cu"
+             "${here}/hopper/ptx/tensor_map.cu")
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS
                                                    "-gencode=arch=compute_90a,code=sm_90a")
   target_sources(_native PRIVATE "${here}/hopper/backward/launch.cc" ${hopper})

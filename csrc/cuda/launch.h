@@ -6,7 +6,7 @@
 
 #include <cstddef>
 
-#include "call.h"
+#include "paged_call.h"
 
 namespace levattn::cuda {
 
@@ -27,6 +27,8 @@ using Forward = void(const Call&, const ForwardArrays&, void* workspace, cudaStr
 using Backward = void(const Call&, const BackwardArrays&, bool deterministic, void* workspace,
                       cudaStream_t);
 
+using PagedAttention = void(const PagedCall&, void* workspace, cudaStream_t);
+
 // The kernels for one generation of GPUs.
 struct Family {
   WorkspaceBytes* forward_bytes;
@@ -39,13 +41,19 @@ namespace hopper {
 WorkspaceBytes forward_bytes, backward_bytes;
 Forward forward;
 Backward backward;
+PagedAttention paged_attention;
 }  // namespace hopper
 
 namespace ampere {
 WorkspaceBytes forward_bytes, backward_bytes;
 Forward forward;
 Backward backward;
+PagedAttention paged_attention;
 }  // namespace ampere
+
+namespace paged {
+WorkspaceBytes workspace_bytes;
+}  // namespace paged
 
 inline constexpr Family kHopper{hopper::forward_bytes, hopper::forward, hopper::backward_bytes,
                                 hopper::backward};

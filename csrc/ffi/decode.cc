@@ -7,7 +7,7 @@ Dtype read_dtype(ffi::DataType type) {
   if (type == ffi::BF16) return Dtype::kBfloat16;
   if (type == ffi::F16) return Dtype::kFloat16;
   if (type == ffi::F32) return Dtype::kFloat32;
-  reject("q must be bfloat16, float16 or float32, got ", type);
+  reject("an input must be bfloat16, float16 or float32, got ", type);
 }
 
 // The leading axes of an array whose others hold `inner` elements.
@@ -61,6 +61,40 @@ PlanArrays read_plan_arrays(Arguments& a) {
   PlanArrays arrays = read_planned(a, s);
   arrays.spans = a.data<Span>("spans", ffi::S32, 2 * queries(s));
   return arrays;
+}
+
+PagedCall read_paged_call(Arguments& a) {
+  PagedCall c{.tokens = a.axis("q", -3),
+              .heads = a.axis("q", -2),
+              .kv_heads = a.axis("cache", -2) / 2,
+              .size = a.axis("q", -1),
+              .pages = a.axis("cache", -4),
+              .page_size = a.axis("cache", -3),
+              .sequences = a.axis("page_indices", -2),
+              .pages_per_sequence = a.axis("page_indices", -1),
+              .dtype = read_dtype(a.type("q")),
+              .cache_dtype = read_dtype(a.type("cache"))};
+  if (c.kv_heads == 0 || c.heads % c.kv_heads) {
+    reject(c.heads, " heads do not divide among ", c.kv_heads, " key heads");
+  }
+  const int64_t slots = int64_t{c.pages} * c.page_size, rows = int64_t{c.tokens} * c.heads;
+  if (std::max({slots, rows, int64_t{c.pages_per_sequence} * c.page_size}) >= 1 << 30) {
+    reject("the cache, the queries and a sequence must each have fewer than 2^30 rows");
+  }
+  c.q = a.data("q", a.type("q"), rows * c.size);
+  c.cache = a.data("cache", a.type("cache"), slots * 2 * c.kv_heads * c.size);
+  c.kv_lens = a.data<int>("kv_lens", ffi::S32, c.sequences);
+  c.page_indices =
+      a.data<int>("page_indices", ffi::S32, int64_t{c.sequences} * c.pages_per_sequence);
+  c.cu_q_lens = a.data<int>("cu_q_lens", ffi::S32, c.sequences + 1);
+  c.num_seqs = a.data<int>("num_seqs", ffi::S32, 1);
+  c.sinks = a.optional<float>("sinks", ffi::F32, c.heads);
+  c.scale = a.attribute<float>("scale");
+  if (!(c.scale > 0)) reject("scale must be positive, got ", c.scale);
+  c.soft_cap = a.attribute<float>("soft_cap");
+  c.window = std::clamp(a.attribute<int32_t>("window"), 1, 1 << 30);
+  c.out = a.data("out", a.type("q"), rows * c.size);
+  return c;
 }
 
 Call read_call(Arguments& a) {

@@ -5,12 +5,13 @@
 
 #include <utility>
 
-#include "call.h"
 #include "ffi/arguments.h"
+#include "paged_call.h"
 
 namespace levattn {
 
 PlanArrays read_plan_arrays(Arguments& arguments);
+PagedCall read_paged_call(Arguments& arguments);
 Call read_call(Arguments& arguments);
 ForwardArrays read_forward_arrays(Arguments& arguments, const Call& call);
 

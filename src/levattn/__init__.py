@@ -9,18 +9,26 @@ import sys
 
 TYPE_CHECKING = False  # type checkers know the name, and importing `typing` slows start-up
 if TYPE_CHECKING:
-    from levattn.api import attention, enable
+    from levattn.api import attention, enable, paged_attention
     from levattn.problem.result import merge
     from levattn.request import AttentionBackend
     from levattn.selection import BackendUnavailableError
 
-__all__ = ["AttentionBackend", "BackendUnavailableError", "attention", "enable", "merge"]
+__all__ = [
+    "AttentionBackend",
+    "BackendUnavailableError",
+    "attention",
+    "enable",
+    "merge",
+    "paged_attention",
+]
 
 _HOMES = {
     "AttentionBackend": "levattn.request",
     "BackendUnavailableError": "levattn.selection",
     "attention": "levattn.api",
     "enable": "levattn.api",
+    "paged_attention": "levattn.api",
     "merge": "levattn.problem.result",
 }
 

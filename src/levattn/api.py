@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 
 from levattn import request, settings, sharding
 from levattn.machines import detection
-from levattn.problem import arguments
+from levattn.problem import arguments, paged
 from levattn.problem.arguments import KeyRanges
 from levattn.problem.segments import SegmentIds
 from levattn.request import RequestLike
 from levattn.selection import agreement, dispatch
+from levattn.sharding import paged as paged_sharding
 
 
 def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> None:
@@ -122,3 +123,51 @@ def attention(
     runner = dispatch.decide(cut.local, detection.holding(operands.q), backend)
     result = sharding.run(runner, cut, operands)
     return tuple(result) if problem.return_lse else result.out
+
+
+def paged_attention(
+    q: ArrayLike,
+    kv_pages: ArrayLike,
+    kv_lens: ArrayLike,
+    page_indices: ArrayLike,
+    cu_q_lens: ArrayLike,
+    num_seqs: ArrayLike,
+    *,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    window: int | None = None,
+    sinks: ArrayLike | None = None,
+    backend: RequestLike | None = None,
+) -> jax.Array:
+    """Causal attention for generation, on sequences whose keys and values lie in a cache of pages.
+
+    A sequence's queries are its last tokens, and the cache already holds their keys. The four
+    tables may be traced. Their unused entries, and the cache's unused slots, may hold anything.
+    Results repeat bit for bit. There is no gradient.
+
+    Args:
+        q: [tokens, heads, size]: the queries of all sequences, one after another.
+        kv_pages: [pages, page_size, 2 * kv_heads, size]. Keys are the even heads, values the odd.
+        kv_lens: [seqs] ints: each sequence's length, with its new tokens.
+        page_indices: [seqs, pages_per_seq] ints: each sequence's pages, in order.
+        cu_q_lens: [seqs + 1] ints. Sequence s has the queries cu_q_lens[s] <= i < cu_q_lens[s + 1].
+        num_seqs: How many of the sequences are in use.
+        scale: Multiplies q.k; 1 / sqrt(size) by default.
+        soft_cap: Turns a score s into soft_cap * tanh(s / soft_cap).
+        window: A query sees this many keys at most, its own included.
+        sinks: [heads] logits that join the softmax's denominator, neither scaled nor capped.
+        backend: A name or an ordered list of names. None means the enabled one, else auto.
+
+    Returns:
+        [tokens, heads, size], in q's dtype. Rows past cu_q_lens[num_seqs] are zero.
+
+    Raises:
+        BackendUnavailableError: No requested backend can serve the call. Raised while tracing.
+    """
+    tables = kv_lens, page_indices, cu_q_lens, num_seqs
+    problem, operands = paged.normalise(
+        q, kv_pages, *tables, scale=scale, soft_cap=soft_cap, window=window, sinks=sinks
+    )
+    cut = paged_sharding.cut_for(problem, operands)
+    runner = dispatch.decide(cut.local, detection.holding(operands.kv_pages), backend)
+    return paged_sharding.run(runner, cut, operands)

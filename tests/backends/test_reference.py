@@ -8,8 +8,20 @@ import numpy as np
 import pytest
 
 import levattn
+from levattn import machines
+from levattn.backends.reference import factors
+from levattn.machines import detection
 from levattn.problem import oracle
-from support.cases import assert_matches, case, documents, normal, quick_jit, split
+from support.cases import (
+    CASES,
+    assert_matches,
+    both_passes,
+    case,
+    documents,
+    normal,
+    quick_jit,
+    split,
+)
 
 attend = functools.partial(levattn.attention, backend="reference", precision="highest")
 
@@ -153,3 +165,25 @@ def test_emptied_tiles_are_not_computed_in_either_pass():
     results = both_passes(call["q"])
     assert np.isfinite(results[:, :, :128]).all()
     assert np.isnan(results[:, :, 128:]).all()
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+
+
+@pytest.mark.parametrize("name", ["large-logits", "everything-128-float16"])
+def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
+    call, d_out = CASES[name].draw()
+    assert_matches(both_passes("reference", call)(call, d_out), call, d_out)
+
+
+def test_float16_scores_are_as_precise_in_rows_of_any_magnitude():
+    magnitudes = 10.0 ** np.arange(-18, 19)[:, None]
+    rows = (normal(37, 256) * magnitudes).astype(jnp.bfloat16)
+    rows[0], rows[1] = 0, -1.99
+    values, gains = jax.device_get(jax.jit(factors.in_float16)(rows))
+    exact = rows.astype(float) @ rows.astype(float).T
+    got = (values @ values.T).astype(float) * gains[:, None] * gains
+    lengths = np.sqrt(np.diag(exact))
+    assert (np.abs(got - exact) <= 2**-11 * lengths[:, None] * lengths).all()

@@ -69,11 +69,11 @@ def test_shapes_are_one_devices_share_of_a_microbatch(command):
 
 
 def test_overrides_apply_and_a_run_that_would_stop_fails(command):
-    overrides = ["--attention_backend", "flash", "--trainer.mp", "f32", "--train_seq_len=512"]
+    overrides = ["--attention_backend", "cudnn", "--trainer.mp", "f32", "--train_seq_len=512"]
     status, output = command("explain", "--device", "h100", *overrides)
     assert status == 1
-    assert "flash cannot serve float32 q[2,512,64,128]" in output
-    assert "Fix: set trainer.mp" in output
+    assert "cudnn cannot serve float32 q[2,512,64,128]" in output
+    assert "Fix: cast q to bfloat16" in output
 
 
 def test_a_config_without_the_key_is_said_to_be_stock(command):
@@ -148,4 +148,25 @@ def test_bench_prints_a_table_and_checks_dropout_too(command):
     _, headline, header, reference, *declined = output.splitlines()
     assert "dropout=0.2" in headline and "fwd+bwd ms" in header
     assert reference.startswith("reference") and "above the tolerance" not in reference
-    assert any(line.startswith("cudnn      declined: cannot draw dropout") for line in declined)
+    assert any(line.startswith("cudnn declined: cannot draw dropout") for line in declined)
+
+
+def test_a_sampling_config_is_explained_and_timed(command):
+    engine = {
+        "max_seq_len": 64,
+        "page_size": 16,
+        "max_seqs": 4,
+        "max_seqs_in_prefill": 4,
+        "max_prefill_size": 32,
+    }
+    keys = {"model": TINY | {"type": "llama", "num_kv_heads": 1}, "engine": engine}
+    arguments = ["--main", "sample_lm", "--devices", "1"]
+    shapes = [f"paged bfloat16 q[{tokens},2,32] kv_heads=1 page_size=16" for tokens in (32, 4)]
+    assert calls(command, *arguments, "--device", "h100", **keys) == [("flash", s) for s in shapes]
+    _, output = command(
+        "bench", *arguments, "--json", "--only=flash", "--only=cudnn", "--only=levanter", **keys
+    )
+    for call in json.loads(output)["calls"]:
+        assert call["backends"]["flash"]["within_tolerance"]
+        assert call["backends"]["levanter"]["milliseconds"] > 0
+        assert call["backends"]["cudnn"] == {"declined": ["has no paged attention"]}

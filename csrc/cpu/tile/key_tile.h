@@ -4,6 +4,7 @@
 
 #include "cpu/tile/panel.h"
 #include "cpu/tile/prefetch.h"
+#include "paged_call.h"
 
 namespace levattn::cpu {
 namespace {
@@ -29,6 +30,10 @@ class KeyTile {
   bool advance() {
     if (keys.end >= end_) return false;
     keys = {keys.end, std::min(keys.end + kTileKeys, end_)};
+    if (call_.paged) {
+      read_from_cache(*call_.paged);
+      return true;
+    }
     const Shape& s = call_.shape;
     for (int i = 0; i < length(keys); ++i) {
       const int64_t row = array_row(keys.begin + i);
@@ -62,6 +67,15 @@ class KeyTile {
   }
 
  private:
+  void read_from_cache(const PagedCall& paged) {
+    for (int i = 0; i < length(keys); ++i) {
+      const int64_t slot = paged.slot_of(call_.sequence, keys.begin + i);
+      const int64_t key = (slot * paged.kv_heads + block_.kv_head) * 2 * paged.size;
+      read_row(paged.cache_dtype, paged.cache, key, paged.size, k[i]);
+      read_row(paged.cache_dtype, paged.cache, key + paged.size, paged.size, v[i]);
+    }
+  }
+
   const Call& call_;
   const Block& block_;
   int end_;

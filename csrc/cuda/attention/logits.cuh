@@ -32,6 +32,11 @@ struct LogitScale {
             capped,
             explicit_scale};
   }
+
+  template <int kWidth>
+  LEVATTN_INLINE void cap(Fragment<kWidth>& s) const {
+    LEVATTN_UNROLLED(i, s.kSize) s.x[i] = fast_tanh(s.x[i] * to_tanh);
+  }
 };
 
 template <class Variant, class Locate>
@@ -53,9 +58,7 @@ struct Logits {
         if (call.bias.data) add_bias(s, place);
       }
     }
-    if (Variant::kExtras && scale.capped) {
-      LEVATTN_UNROLLED(i, s.kSize) s.x[i] = fast_tanh(s.x[i] * scale.to_tanh);
-    }
+    if (Variant::kExtras && scale.capped) scale.cap(s);
   }
 
   // Sets the hidden scores to -infinity.

@@ -19,6 +19,7 @@ struct Variant {
   using T = Element;
   static constexpr bool kExtras = kLevel >= Level::kExtras, kGeneral = kLevel == Level::kGeneral;
   static constexpr bool kScalable = kGeneral && std::is_same_v<T, __half>;
+  static constexpr bool kPaged = false;
 };
 
 template <Level kLevel, class Launch>

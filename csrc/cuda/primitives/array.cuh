@@ -37,20 +37,19 @@ inline Array like_out(const Shape& s, const void* data) {
   return {data, s.batch, s.q_len, s.heads, s.value_size};
 }
 
-// Stores `factor` times a warp's 16 rows from `at` on, as far as the array goes. Neighbouring lanes
-// swap half of what they hold, so that a quad writes a whole 32-byte sector.
+// Stores `factor` times a thread's two rows, as far as the array goes. Neighbouring lanes swap half
+// of what they hold, so that a quad writes a whole 32-byte sector.
 template <class T, int kWidth>
-LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& rows, float factor,
-                               int first_column = 0) {
+LEVATTN_INLINE void store_two_rows(const Array& array, const Origin (&at)[2],
+                                   Fragment<kWidth>& rows, float factor, int first_column = 0) {
   const bool odd = lane_index() % 2;
   const int column = first_column + lane_index() % 4 / 2 * 4 + odd * 8;
   LEVATTN_UNROLLED(r, 2) {
     const auto pair = [&](int c) {
       return pack_pair<T>(rows(r, c) * factor, rows(r, c + 1) * factor);
     };
-    const int position = at.position + fragment_row(r);
-    const int columns_left = position < array.length ? array.size - column : 0;
-    uint16_t* out = array.row({at.batch, position, at.head}) + column;
+    const int columns_left = at[r].position < array.length ? array.size - column : 0;
+    uint16_t* out = array.row(at[r]) + column;
     LEVATTN_UNROLLED(i, kWidth / 16) {
       const uint32_t low = pair(4 * i), high = pair(4 * i + 2);
       const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
@@ -62,6 +61,15 @@ LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& 
           : "memory");
     }
   }
+}
+
+// The same for a warp's 16 rows from `at` on.
+template <class T, int kWidth>
+LEVATTN_INLINE void store_rows(const Array& array, Origin at, Fragment<kWidth>& rows, float factor,
+                               int first_column = 0) {
+  const Origin own[2] = {{at.batch, at.position + fragment_row(0), at.head},
+                         {at.batch, at.position + fragment_row(1), at.head}};
+  store_two_rows<T>(array, own, rows, factor, first_column);
 }
 
 template <int kWidth>

@@ -115,7 +115,7 @@ def _linear(route: Route, saved: Saved, operands: Operands, moved: Gradients) ->
     results, result_structure = jax.tree.flatten(saved.result)
 
     def evaluate(fixed: Sequence[Any], moves: Sequence[Any]) -> list[Any]:
-        operands = structure.unflatten(fixed)[1]
+        operands = jax.tree.unflatten(structure, fixed)[1]
         floats = {name: getattr(operands, name) for name in names}
         change = dict(zip(names, moves, strict=True))
         return jax.tree.leaves(
@@ -123,13 +123,15 @@ def _linear(route: Route, saved: Saved, operands: Operands, moved: Gradients) ->
         )
 
     def transpose(fixed: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        saved, operands = structure.unflatten(fixed)
+        saved, operands = jax.tree.unflatten(structure, fixed)
         found = _backward(route, frozenset(names), saved, operands, Result(*cotangents))
         return [found[name] for name in names]
 
     names = tuple(moved)
     rules = _Rules(evaluate, transpose, len(fixed), len(results))
-    return result_structure.unflatten(_linear_p.bind(*fixed, *moved.values(), rules=rules))
+    return jax.tree.unflatten(
+        result_structure, _linear_p.bind(*fixed, *moved.values(), rules=rules)
+    )
 
 
 @dataclass(frozen=True)

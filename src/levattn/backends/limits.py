@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
-from levattn.problem import Problem
+from levattn.problem import AnyProblem, Problem, record
 
 USE_NEWER_GPU = "run on an A100 or a later GPU"
 
@@ -22,9 +22,9 @@ _WORDS = {
 }
 
 
-def undeclared(problem: Problem, honoured: Set[str]) -> Iterator[Objection]:
+def undeclared(problem: AnyProblem, honoured: Set[str]) -> Iterator[Objection]:
     """So that no backend ignores a feature that is newer than it."""
-    for name, value in problem.features.items():
+    for name, value in record.features(problem).items():
         if name not in honoured:
             words = _WORDS.get(name, Objection(f"does not honour {name}, got {{}}"))
             yield Objection(words.reason.format(value), words.fix)

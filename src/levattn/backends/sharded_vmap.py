@@ -31,7 +31,8 @@ def locally(function: Callable[..., Any]) -> Callable[..., Any]:
         flags, structure = jax.tree.flatten(tuple(mapped))
         leaves = jax.tree.leaves(arguments)
         run = jax.vmap(
-            lambda *x: function(*structure.unflatten(x)), [0 if f else None for f in flags]
+            lambda *x: function(*jax.tree.unflatten(structure, x)),
+            [0 if f else None for f in flags],
         )
         entry = jax.typeof(leaves[flags.index(True)]).sharding.spec[0]
         if entry is not None:

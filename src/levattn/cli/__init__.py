@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_run_options(explain)
 
     bench = command(
-        "bench", "Time forward + backward on every usable backend and stock Levanter.", _OVERRIDES
+        "bench", "Time attention on every usable backend and stock Levanter.", _OVERRIDES
     )
     bench.add_argument(
         "config", metavar="CONFIG.yaml", nargs="?", help="default: one layer of a Llama"
@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_positive,
         default=700,
         metavar="TOKENS",
-        help="the median length of the documents in packed rows (default: %(default)s)",
+        help="the median length of a document, or of a sampled sequence (default: %(default)s)",
     )
     _add_run_options(bench)
     return parser
@@ -97,7 +97,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--main",
         default="train_lm",
-        choices=("train_lm", "train_dpo", "train_asr"),
+        choices=("train_lm", "train_dpo", "train_asr", "sample_lm"),
         help="the Levanter program that the config is for (default: %(default)s)",
     )
 

@@ -1,6 +1,7 @@
 """Finds the attention calls of a Levanter config by tracing its model, with no weights or data."""
 
 import argparse
+import functools
 import importlib
 import math
 import typing
@@ -29,15 +30,16 @@ class Run:
     has_key: bool
     """The config sets attention_backend. If not, the decisions are those of auto."""
     mesh: dict[str, int]
-    microbatch: int
-    """Over all devices."""
+    microbatch: int | None
+    """Over all devices. None when sampling."""
     decisions: list[Decision]
 
     def __str__(self) -> str:
         devices = math.prod(self.mesh.values())
         axes = " x ".join(f"{name} {size}" for name, size in self.mesh.items() if size > 1)
         where = f"{devices} devices ({axes})" if devices > 1 else "1 device"
-        return f"A microbatch of {self.microbatch} on {where}. Shapes are one device's share."
+        what = "Sampling" if self.microbatch is None else f"A microbatch of {self.microbatch}"
+        return f"{what} on {where}. Shapes are one device's share."
 
 
 def trace(options: argparse.Namespace, machine: Environment | None = None) -> Run:
@@ -49,9 +51,12 @@ def trace(options: argparse.Namespace, machine: Environment | None = None) -> Ru
     try:
         model = _model_config(config)
         mesh = _mesh(config.trainer, options.devices, 1 if machine else jax.device_count())
-        microbatch = _microbatch(config.trainer, mesh)
+        microbatch = None if options.main == "sample_lm" else _microbatch(config.trainer, mesh)
         with dispatch.rehearse(machine) as decisions:
-            _trace_model(config, model, mesh, microbatch)
+            if microbatch is None:
+                _trace_engine(config, model, mesh)
+            else:
+                _trace_model(config, model, mesh, microbatch)
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"cannot trace the model of {options.config}: {quote(error)}") from error
     finally:
@@ -86,15 +91,16 @@ def _parse(options: argparse.Namespace) -> Any:
 
 
 def _model_config(config: Any) -> Any:
-    if not (config.initialize_from_hf and config.use_hf_model_config):
+    named = getattr(config, "hf_checkpoint", None)
+    if getattr(config, "initialize_from_hf", False) and config.use_hf_model_config:
+        given = config.initialize_from_hf
+        named = given if isinstance(given, str) else config.model.reference_checkpoint
+    if named is None:
         return config.model
     from levanter.compat.hf_checkpoints import RepoRef
     from transformers import AutoConfig
 
-    named = config.initialize_from_hf
-    source = RepoRef.from_string(
-        named if isinstance(named, str) else config.model.reference_checkpoint
-    )
+    source = RepoRef.from_string(named) if isinstance(named, str) else named
     found = AutoConfig.from_pretrained(source.model_name_or_path, revision=source.revision)
     return config.model.from_hf_config(found)
 
@@ -159,3 +165,40 @@ def _trace_model(config: Any, model_config: Any, mesh: AbstractMesh, microbatch:
 
     with jax.sharding.use_abstract_mesh(mesh), hax.axis_mapping(trainer.compute_axis_mapping):
         jax.eval_shape(forward)
+
+
+def _trace_engine(config: Any, model_config: Any, mesh: AbstractMesh) -> None:
+    """The two shapes that Levanter's engine gives the model: prefill's, then decoding's."""
+    import haliax as hax
+    from levanter.inference.page_table import PageBatchInfo, PageTable
+
+    engine, trainer = config.engine, config.trainer
+    seqs, per_seq = engine.max_seqs, engine.max_pages_per_seq
+
+    def decode(tokens: int) -> None:
+        model = model_config.build(hax.Axis("vocab", _VOCABULARY), key=jax.random.PRNGKey(0))
+        model = trainer.mp.cast_to_compute(model)
+        if not hasattr(model, "decode"):
+            raise UsageError(f"{type(model).__name__} cannot sample: it has no decode method")
+        table = PageTable.init(engine.max_pages or seqs * per_seq, seqs, engine.page_size, per_seq)
+        ids, by_seq = (
+            hax.zeros({"position": tokens}, jnp.int32),
+            hax.zeros({"seq": seqs}, jnp.int32),
+        )
+        batch = PageBatchInfo(
+            slot_ids=by_seq,
+            page_indices=hax.zeros({"seq": seqs, "page": per_seq}, jnp.int32),
+            seq_lens=by_seq,
+            cu_q_lens=hax.zeros({"seq": seqs + 1}, jnp.int32),
+            num_seqs=jnp.int32(0),
+            new_token_dests=ids,
+            page_size=engine.page_size,
+        )
+        model.decode(ids, model.initial_cache(table.spec(), dtype=engine.compute_dtype), batch, ids)
+
+    with jax.sharding.use_abstract_mesh(mesh), hax.axis_mapping(trainer.compute_axis_mapping):
+        for tokens in (
+            engine.max_prefill_size or per_seq * engine.page_size,
+            engine.imputed_max_tokens_per_round,
+        ):
+            jax.eval_shape(functools.partial(decode, tokens))

@@ -7,14 +7,16 @@ def activate() -> None:
     """Route Levanter's attention calls through us: now, or as soon as Levanter is imported."""
     after_import("levanter.layers.attention", _route_named)
     after_import("levanter.grug.attention", _route_grug)
+    after_import("levanter.layers.kv_cache", _route_cache_write)
 
 
 def _route_named() -> None:
-    from levanter.layers.attention import dot_product_attention
+    from levanter.layers.attention import dot_product_attention, ragged_paged_attention
 
-    from levattn.plugin import named, routing
+    from levattn.plugin import named, paged, routing
 
     routing.install(dot_product_attention, named)
+    routing.install(ragged_paged_attention, paged)
 
 
 def _route_grug() -> None:
@@ -23,3 +25,13 @@ def _route_grug() -> None:
     from levattn.plugin import grug, routing
 
     routing.install(attention, grug)
+
+
+def _route_cache_write() -> None:
+    from levanter.layers import kv_cache
+
+    from levattn.plugin import cache_write, routing
+
+    # If a later release has no such function, its own write stays, which is right if slow.
+    if stock := getattr(kv_cache, "kv_update_unified_prefix", None):
+        routing.replace(stock, cache_write.route(stock))

@@ -9,8 +9,12 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from levattn import sharding
+from levattn.backends.runner import Runner
+from levattn.machines import detection
+from levattn.machines.environment import Environment
 from levattn.objection import Objection
-from levattn.problem import Problem
+from levattn.problem import AnyProblem, Problem
 from levattn.problem.operands import Operands
 from levattn.selection.choice import Stock
 
@@ -19,15 +23,34 @@ UPGRADE = "upgrade levattn, or set attention_backend to levanter"
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    problem: Problem
-    operands: Operands
+    local: AnyProblem
+    """One device's share."""
+    machine: Environment
     stock: Stock
-    spec: PartitionSpec | None = None
-    """How q is sharded, where its type does not tell."""
-    objections: Sequence[Objection] = ()
-    """What the call asks for that `problem` does not hold."""
-    finish: Callable[[jax.Array], Any]
-    """Turns a backend's output into what the caller expects."""
+    objections: Sequence[Objection]
+    """What the call asks for that the problem does not hold."""
+    run: Callable[[Runner], Any]
+    """Gives what the caller expects."""
+
+
+def training_call(
+    problem: Problem,
+    operands: Operands,
+    *,
+    stock: Stock,
+    objections: Sequence[Objection],
+    spec: PartitionSpec | None = None,
+    finish: Callable[[jax.Array], Any] = lambda out: out,
+) -> Call:
+    """`spec` is how q is sharded, where its type does not tell."""
+    cut = sharding.cut_for(problem, operands, spec)
+    return Call(
+        local=cut.local,
+        machine=detection.holding(operands.q),
+        stock=stock,
+        objections=objections,
+        run=lambda runner: finish(sharding.run(runner, cut, operands).out),
+    )
 
 
 def unknown_arguments(bound: inspect.BoundArguments, known: Collection[str]) -> Iterator[Objection]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from levanter.grug.attention import AttentionMask
 
-from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
+from levattn.plugin.call import Call, training_call, unknown_arguments, unknown_mask_parts
 from levattn.problem import Problem, arguments
 from levattn.selection.choice import Stock
 
@@ -32,12 +32,11 @@ def translate(bound: inspect.BoundArguments) -> Call:
 
     problem, operands = arguments.normalise(q.astype(v.dtype), k, v, **options)
     name = bound.arguments.get("implementation") or "reference"
-    return Call(
-        problem=problem,
-        operands=operands,
+    return training_call(
+        problem,
+        operands,
         stock=Stock(name, q.dtype == v.dtype and _cute_serves(name, problem)),
         objections=objections,
-        finish=lambda out: out,
     )
 
 

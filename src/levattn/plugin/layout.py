@@ -8,6 +8,7 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 from haliax import NamedArray
+from haliax.partitioning import current_thread_local_mapping
 
 Dimension = tuple[hax.Axis, ...]
 """The named axes that are flattened into one plain dimension, outermost first."""
@@ -129,6 +130,20 @@ def to_named(out: jax.Array, layout: Layout, q: NamedArray) -> NamedArray:
     leading = [axis for axis in q.axes if axis not in layout.head_size]
     others = [axis for axis in axes if axis not in (*leading, *layout.value_size)]
     return named.rearrange((*others, *leading, *layout.value_size))
+
+
+def has_mapping() -> bool:
+    """Whether Haliax's axis mapping says how arrays lie. On an Explicit mesh their types do."""
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return current_thread_local_mapping() is not None and not explicit
+
+
+def mesh_axes(*names: str) -> tuple[str, ...]:
+    """Those that the mapping splits these named axes over."""
+    mapping, mesh = current_thread_local_mapping(), jax.sharding.get_abstract_mesh()
+    entries = [mapping.get(name) or () for name in names]
+    flat = [axis for entry in entries for axis in ([entry] if isinstance(entry, str) else entry)]
+    return tuple(axis for axis in flat if mesh.empty or axis in mesh.axis_names)
 
 
 def _resolve(array: NamedArray, selection: hax.AxisSelection) -> Dimension:

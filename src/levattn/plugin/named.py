@@ -8,12 +8,11 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 from haliax import NamedArray
-from haliax.partitioning import current_thread_local_mapping
 from jax.sharding import PartitionSpec
 from levanter.layers.attention import AttentionMask
 
 from levattn.plugin import layout as layouts
-from levattn.plugin.call import Call, unknown_arguments, unknown_mask_parts
+from levattn.plugin.call import Call, training_call, unknown_arguments, unknown_mask_parts
 from levattn.plugin.layout import Dimension, Layout, to_named, to_plain
 from levattn.problem import arguments
 from levattn.selection.choice import Stock
@@ -86,9 +85,9 @@ def translate(bound: inspect.BoundArguments) -> Call:
         dropout_key=given.get("prng"),
         precision=given.get("precision"),
     )
-    return Call(
-        problem=problem,
-        operands=operands,
+    return training_call(
+        problem,
+        operands,
         stock=Stock(_stock_name(given)),
         spec=_spec(layout),
         objections=objections,
@@ -129,21 +128,13 @@ def _segment_ids(ids: Sequence[NamedArray], layout: Layout) -> tuple[jax.Array, 
 
 def _spec(layout: Layout) -> PartitionSpec | None:
     """q's sharding under Haliax's axis mapping. On an Explicit mesh its type tells instead."""
-    mapping, mesh = current_thread_local_mapping(), jax.sharding.get_abstract_mesh()
-    if mapping is None or mesh.explicit_axes:
+    if not layouts.has_mapping():
         return None
 
-    def mesh_axes(*names: str) -> tuple[str, ...]:
-        entries = [mapping.get(name) or () for name in names]
-        flat = [
-            axis for entry in entries for axis in ([entry] if isinstance(entry, str) else entry)
-        ]
-        return tuple(axis for axis in flat if mesh.empty or axis in mesh.axis_names)
-
     def of(dimension: Dimension) -> tuple[str, ...]:
-        return mesh_axes(*(axis.name for axis in dimension))
+        return layouts.mesh_axes(*(axis.name for axis in dimension))
 
     # Levanter maps `heads` by default and not `kv_head`, and names our output's heads `heads`.
     # Without the fallback, every tensor-parallel shard would compute every head.
-    heads = of(layout.heads) or mesh_axes("heads")
+    heads = of(layout.heads) or layouts.mesh_axes("heads")
     return PartitionSpec(of(layout.batch), of(layout.q_positions), heads)

@@ -43,7 +43,7 @@ def _warn_if_unused() -> None:
     if wanted is not None and not (_routed or crashed or log.decisions()):
         log.logger.warning(
             "levattn: attention_backend is %s, but no attention call was routed, so it had no "
-            "effect. Paged decoding, and models that do not call Levanter's "
-            "dot_product_attention, are not routed. Fix: remove the key",
+            "effect. A model that calls none of Levanter's attention functions "
+            "is not routed. Fix: remove the key",
             wanted,
         )

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 import jax
 
-from levattn import settings, sharding
+from levattn import settings
 from levattn.backends.runner import Runner
-from levattn.machines import detection
 from levattn.plugin import reporting
 from levattn.plugin.call import UPGRADE, Call
 from levattn.request import AttentionBackend, Request
@@ -27,15 +26,19 @@ class Translator(Protocol):
 
 
 def install(stock: Callable[..., Any], translator: Translator) -> None:
-    """Replaces `stock` wherever it is bound: model files import it by name."""
+    replace(stock, route(stock, translator))
+    log.add_listener(reporting.update_summary)
+
+
+def replace(stock: Callable[..., Any], routed: Callable[..., Any]) -> None:
+    """Wherever `stock` is bound: model files import it by name."""
     if hasattr(stock, "levattn_stock"):
         return
-    routed = route(stock, translator)
+    routed.levattn_stock = stock  # type: ignore[attr-defined]
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", {})
         for name in [name for name, value in list(names.items()) if value is stock]:
             names[name] = routed
-    log.add_listener(reporting.update_summary)
 
 
 def route(stock: Callable[..., Any], translator: Translator) -> Callable[..., Any]:
@@ -59,7 +62,6 @@ def route(stock: Callable[..., Any], translator: Translator) -> Callable[..., An
             output = None if call is None else _serve(call)
         return delegate(*args, **kwargs) if output is None else output
 
-    routed.levattn_stock = stock  # type: ignore[attr-defined]
     return routed
 
 
@@ -83,15 +85,15 @@ def _translate(
 
 def _serve(call: Call) -> Any:
     """None if the decision is Levanter's own attention."""
-    cut = sharding.cut_for(call.problem, call.operands, call.spec)
-    machine = detection.holding(call.operands.q)
     if _only_shapes_wanted():
-        runner = Runner(AttentionBackend.REFERENCE, machine)
+        runner = Runner(AttentionBackend.REFERENCE, call.machine)
     else:
-        runner = dispatch.decide(cut.local, machine, stock=call.stock, objections=call.objections)
+        runner = dispatch.decide(
+            call.local, call.machine, stock=call.stock, objections=call.objections
+        )
     if runner.backend is AttentionBackend.LEVANTER:
         return None
-    return call.finish(sharding.run(runner, cut, call.operands).out)
+    return call.run(runner)
 
 
 def _only_shapes_wanted() -> bool:

@@ -1,7 +1,5 @@
 """Checks a call's arguments and puts them in the one form that backends take."""
 
-import math
-import numbers
 import reprlib
 from typing import Any
 
@@ -13,17 +11,14 @@ from jax.typing import ArrayLike
 
 from levattn import settings
 from levattn.machines import detection
-from levattn.problem import dropout, masks, segments
-from levattn.problem.operands import UNBOUNDED, Operands
+from levattn.problem import dropout, masks, segments, values
+from levattn.problem.operands import Operands
 from levattn.problem.record import Problem
 from levattn.problem.segments import SegmentIds
 
 KeyRanges = tuple[ArrayLike | None, ArrayLike | None]
 
-_DTYPES = ("bfloat16", "float16", "float32", "float64")
 _SCORE_AXES = "[batch, heads, q_len, kv_len]"
-_LARGEST_CAP = 2.0**64
-"""It changes no logit that float32 can tell from its neighbours, and larger ones would overflow."""
 
 
 def normalise(
@@ -55,10 +50,10 @@ def normalise(
     _, kv_len, kv_heads, value_size = v.shape
     scores_shape = (batch, heads, q_len, kv_len)
 
-    causal = _flag("causal", causal)
+    causal = values.flag("causal", causal)
     offset = _offset(causal_offset, causal, batch)
-    window = _count("window", window, least=1)
-    bidirectional_window = _count("bidirectional_window", bidirectional_window, least=0)
+    window = values.count("window", window, least=1)
+    bidirectional_window = values.count("bidirectional_window", bidirectional_window, least=0)
     dropout_rate = _dropout_rate(dropout_rate, dropout_key)
     q_ids = kv_ids = None
     if segment_ids is not None:
@@ -83,9 +78,11 @@ def normalise(
         kv_ids=kv_ids,
         mask=None if mask is None else _mask(mask, scores_shape),
         bias=None if bias is None else _bias(bias, scores_shape),
-        slopes=None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, heads),
+        slopes=None
+        if alibi_slopes is None
+        else values.per_head("alibi_slopes", alibi_slopes, heads),
         diagonals=None if alibi_slopes is None else jnp.broadcast_to(diagonals, (batch,)),
-        sinks=None if sinks is None else _per_head("sinks", sinks, heads),
+        sinks=None if sinks is None else values.per_head("sinks", sinks, heads),
         dropout_seeds=(
             dropout.draw_seeds(_key(dropout_key), batch, heads) if dropout_rate else None
         ),
@@ -99,7 +96,7 @@ def normalise(
         head_size=head_size,
         value_size=value_size,
         dtype=q.dtype.name,
-        scale=head_size**-0.5 if scale is None else _scale(scale, q.dtype),
+        scale=head_size**-0.5 if scale is None else values.scale(scale, q.dtype),
         causal=causal,
         window=window,
         bidirectional_window=bidirectional_window,
@@ -111,31 +108,18 @@ def normalise(
         has_bias=bias is not None,
         has_alibi=alibi_slopes is not None,
         has_sinks=sinks is not None,
-        soft_cap=_soft_cap(soft_cap),
+        soft_cap=values.soft_cap(soft_cap),
         dropout_rate=dropout_rate,
         deterministic=_deterministic(deterministic),
-        precision=_precision(precision, q.dtype),
-        return_lse=_flag("return_lse", return_lse),
+        precision=values.precision(precision, q.dtype),
+        return_lse=values.flag("return_lse", return_lse),
     )
     return problem, operands
 
 
-def _array(name: str, value: Any) -> jax.Array:
-    try:
-        return jnp.asarray(value)
-    except (TypeError, ValueError, OverflowError):
-        raise TypeError(f"{name} must be an array, got {reprlib.repr(value)}.") from None
-
-
 def _qkv(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k, v = _array("q", q), _array("k", k), _array("v", v)
-    for name, x in zip("qkv", (q, k, v), strict=True):
-        if x.ndim != 4 or x.size == 0:
-            raise ValueError(
-                f"{name} must be [batch, length, heads, size] with no size of 0, got {x.shape}."
-            )
-        if x.dtype.name not in _DTYPES:
-            raise TypeError(f"{name} is {x.dtype}. Cast it to one of: {', '.join(_DTYPES)}.")
+    axes = ("batch", "length", "heads", "size")
+    q, k, v = values.floats("q", q, axes), values.floats("k", k, axes), values.floats("v", v, axes)
     shapes = f"got q {q.shape}, k {k.shape} and v {v.shape} as [batch, length, heads, size]"
     if k.shape[:3] != v.shape[:3]:
         raise ValueError(f"k and v must agree in batch, length and heads, {shapes}.")
@@ -146,60 +130,8 @@ def _qkv(q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array, jax.Array
     return q, k.astype(q.dtype), v.astype(q.dtype)
 
 
-def _static(name: str, value: Any) -> Any:
-    """A Python scalar in place of a NumPy or JAX one, which would not hash or lower."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{name} must be known at trace time, got a traced {value.dtype} value. "
-            "Pass a Python value, or mark the argument as static in jax.jit."
-        )
-    if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
-        return value.item()
-    return value
-
-
-def _flag(name: str, value: object) -> bool:
-    value = _static(name, value)
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
-    return value
-
-
-def _number(name: str, value: object) -> float:
-    value = _static(name, value)
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, got {value!r}.")
-    return float(value)
-
-
-def _count(name: str, value: object, *, least: int) -> int | None:
-    if value is None:
-        return None
-    value = _static(name, value)
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"{name} must be an int of at least {least}, or None, got {value!r}.")
-    return value
-
-
-def _scale(value: float, dtype: np.dtype) -> float:
-    scale = _number("scale", value)
-    if abs(scale) > (largest := float(np.finfo(f"f{max(dtype.itemsize, 4)}").max) / 2):
-        raise ValueError(f"scale must be at most {largest:.1e} for {dtype} inputs, got {value!r}.")
-    return scale
-
-
-def _soft_cap(value: float | None) -> float | None:
-    if value is None or np.array_equal(_static("soft_cap", value), math.inf):
-        return None
-    cap = _number("soft_cap", value)
-    if cap <= 0:
-        raise ValueError(f"soft_cap must be positive, or None for no cap, got {value!r}.")
-    # Any cap below the inverse makes all weights equal.
-    return max(cap, 1 / _LARGEST_CAP) if cap < _LARGEST_CAP else None
-
-
 def _dropout_rate(value: float, key: jax.Array | None) -> float:
-    rate = _number("dropout_rate", value)
+    rate = values.number("dropout_rate", value)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {value!r}.")
     if rate and key is None:
@@ -219,44 +151,11 @@ def _key(value: Any) -> jax.Array:
     return value
 
 
-def _precision(value: Any, dtype: np.dtype) -> PrecisionLike:
-    """None stands for JAX's default, so `jax.default_matmul_precision` is looked up here."""
-
-    def named(name: Any) -> Any:
-        if isinstance(name, str) and name in jax.lax.DotAlgorithmPreset.__members__:
-            return name
-        try:
-            jax.lax.Precision(name)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f'precision must be "default", "high" or "highest", or None, got {value!r}.'
-            ) from None
-        return name
-
-    if value is None:
-        value = jax.config.jax_default_matmul_precision
-    if isinstance(value, tuple) and len(value) == 2:
-        value = tuple(map(named, value))
-    elif not isinstance(value, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset | None):
-        value = named(value)
-    return value if dtype.itemsize > 2 else None
-
-
 def _deterministic(value: bool | None) -> bool:
-    asked = settings.current().deterministic if value is None else _flag("deterministic", value)
+    asked = (
+        settings.current().deterministic if value is None else values.flag("deterministic", value)
+    )
     return asked or detection.xla_flags_ask_for_determinism()
-
-
-def _positions(name: str, value: Any) -> jax.Array:
-    """int32, clipped to +-UNBOUNDED before anything could wrap round."""
-    if isinstance(value, int) and not isinstance(value, bool):
-        value = max(-UNBOUNDED, min(value, UNBOUNDED))
-    given = segments.as_array(name, value)
-    if not jnp.issubdtype(given.dtype, jnp.integer):
-        raise ValueError(f"{name} must be an int or an int array, got {given.dtype} {given.shape}.")
-    limits = jnp.iinfo(given.dtype)
-    clipped = given.clip(max(limits.min, -UNBOUNDED), min(limits.max, UNBOUNDED))
-    return jnp.asarray(clipped.astype(np.int32))
 
 
 def _offset(value: ArrayLike | None, causal: bool, batch: int) -> jax.Array | None:
@@ -267,7 +166,7 @@ def _offset(value: ArrayLike | None, causal: bool, batch: int) -> jax.Array | No
         raise ValueError(f"causal_offset={value} moves the causal mask, so pass causal=True too.")
     if isinstance(value, int | np.integer) and value == 0:
         return None
-    offset = _positions("causal_offset", int(value) if isinstance(value, int) else value)
+    offset = values.positions("causal_offset", int(value) if isinstance(value, int) else value)
     if offset.shape not in ((), (1,), (batch,)):
         raise ValueError(
             f"causal_offset must be an int or an int array of shape ({batch},), "
@@ -280,7 +179,7 @@ def _key_ranges(value: Any, batch: int, q_len: int) -> tuple[jax.Array | None, j
     def side(name: str, given: Any) -> jax.Array | None:
         if given is None:
             return None
-        x = _positions(f"The {name} of key_ranges", given)
+        x = values.positions(f"The {name} of key_ranges", given)
         return _with_axes(f"The {name} of key_ranges", x, "[batch, q_len]", (batch, q_len))
 
     if value is None:
@@ -291,7 +190,7 @@ def _key_ranges(value: Any, batch: int, q_len: int) -> tuple[jax.Array | None, j
 
 
 def _mask(value: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
-    mask = _array("mask", value)
+    mask = values.array("mask", value)
     if mask.dtype != jnp.bool_:
         raise TypeError(
             f"mask must be boolean, True where a query may look, got {mask.dtype}. "
@@ -301,7 +200,7 @@ def _mask(value: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
 
 
 def _bias(value: ArrayLike, scores_shape: tuple[int, ...]) -> jax.Array:
-    bias = _array("bias", value)
+    bias = values.array("bias", value)
     if not jnp.issubdtype(bias.dtype, jnp.floating):
         raise TypeError(f"bias must be floating point, got {bias.dtype}. Pass booleans as mask.")
     return _with_axes("bias", bias, _SCORE_AXES, scores_shape)
@@ -313,10 +212,3 @@ def _with_axes(name: str, x: jax.Array, axes: str, full: tuple[int, ...]) -> jax
     if x.ndim > len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
         raise ValueError(f"{name} must broadcast to {axes} = {full}, got {x.shape}.")
     return x.reshape(shape)
-
-
-def _per_head(name: str, value: ArrayLike, heads: int) -> jax.Array:
-    x = _array(name, value)
-    if x.shape != (heads,):
-        raise ValueError(f"{name} must hold one number a query head, ({heads},), got {x.shape}.")
-    return x.astype(jnp.float32)

@@ -39,15 +39,23 @@ def spans(
     return jnp.minimum(begins, kv_len), jnp.maximum(ends, 0)
 
 
-def within_documents(operands: Operands) -> Spans:
-    """The spans, cut to run from the first key with a query's id to the last."""
+def within_documents(operands: Operands, unroll: bool = False) -> Spans:
+    """The spans, cut to run from the first key with a query's id to the last.
+
+    With `unroll` the search takes longer to compile, and an accelerator runs it as one kernel.
+    """
     begins, ends = operands.span_begins, operands.span_ends
     if operands.q_ids is None or operands.kv_ids is None:
         return begins, ends
 
     def extents(q_ids: jax.Array, kv_ids: jax.Array) -> Spans:
         order = jnp.argsort(kv_ids, stable=True).astype(jnp.int32)
-        first, after = (jnp.searchsorted(kv_ids[order], q_ids, side) for side in ("left", "right"))
+        first, after = (
+            jnp.searchsorted(
+                kv_ids[order], q_ids, side, method="scan_unrolled" if unroll else "scan"
+            )
+            for side in ("left", "right")
+        )
         last = order[jnp.maximum(after - 1, 0)]
         return order[jnp.minimum(first, len(order) - 1)], jnp.where(first < after, last + 1, 0)
 

@@ -81,7 +81,9 @@ def evaluate(
 ) -> dict[str, np.ndarray]:
     """The results of `levattn.attention` with these keywords, under the cotangent `d_out`.
 
-    With `return_lse`, `d_out` is a pair that holds the log-sum-exp's cotangent too.
+    With no `d_out` there is only the output. With `return_lse`, `d_out` is a pair that holds
+    the log-sum-exp's cotangent too.
+
     With `positions`, whatever has a query axis holds only those queries, which keeps long rows
     affordable. `rounded` rounds every intermediate array to the inputs' dtype, and `tf32` rounds
     the factors of each product to 10 bits of mantissa.
@@ -100,7 +102,7 @@ def evaluate(
     kv_len, kv_heads = k.shape[1:3]
     positions = np.arange(q_len) if positions is None else positions
     scale = size**-0.5 if scale is None else float(scale)
-    q, k, v, d_out = (np.asarray(x).astype(wide).swapaxes(1, 2) for x in (q, k, v, d_out))
+    q, k, v = (np.asarray(x).astype(wide).swapaxes(1, 2) for x in (q, k, v))
     k, v = (np.repeat(x, heads // kv_heads, axis=1) for x in (k, v))
 
     scores = store(store(dot(q, k.mT)) * scale)
@@ -121,7 +123,10 @@ def evaluate(
         kept = kept_by_dropout(dropout_key, dropout_rate, (batch, heads), positions, kv_len)
         gain = np.where(kept, 1 / (1 - dropout_rate), 0).astype(wide)
     dropped = store(weights * gain)
+    if d_out is None:
+        return {"out": store(dot(dropped, v)).swapaxes(1, 2)}
 
+    d_out = np.asarray(d_out).astype(wide).swapaxes(1, 2)
     d_weights = store(dot(d_out, v.mT)) * gain
     delta = (weights * d_weights).sum(-1, keepdims=True)
     if d_lse is not None:

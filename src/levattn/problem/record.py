@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from jax.lax import PrecisionLike
 
@@ -51,13 +52,6 @@ class Problem:
     return_lse: bool = False
 
     @property
-    def features(self) -> dict[str, object]:
-        """Those that are set, with their values."""
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        values = {name: getattr(self, name) for name in FEATURES}
-        return {name: value for name, value in values.items() if value != defaults[name]}
-
-    @property
     def wide_dtype(self) -> str:
         """Of the scores and the softmax."""
         return "float64" if self.dtype == "float64" else "float32"
@@ -95,6 +89,12 @@ class Problem:
             "lse": self.return_lse,
         }
         return " ".join(words + [text for text, present in details.items() if present])
+
+
+def features(problem: Any) -> dict[str, object]:
+    """Those that are set in a `Problem` or a `PagedProblem`, with their values."""
+    optional = [f for f in dataclasses.fields(problem) if f.default is not dataclasses.MISSING]
+    return {f.name: x for f in optional if (x := getattr(problem, f.name)) != f.default}
 
 
 FEATURES = tuple(

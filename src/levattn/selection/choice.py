@@ -1,13 +1,15 @@
 """Chooses a backend. A pure function: it touches no device, and logs and raises nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from levattn.backends import BACKENDS, install, limits
+from levattn.backends import BACKENDS, PAGED_BACKENDS, install, limits
+from levattn.backends.contract import Candidate
 from levattn.backends.cudnn.graph import Graph
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
-from levattn.problem import Problem
+from levattn.problem import AnyProblem, PagedProblem, Problem
 from levattn.request import AttentionBackend, Request
 
 _BLACKWELL = (10, 0)
@@ -28,7 +30,7 @@ class Stock:
 
 @dataclass(frozen=True)
 class Decision:
-    problem: Problem
+    problem: AnyProblem
     environment: Environment
     request: Request
     backend: AttentionBackend | None
@@ -46,7 +48,7 @@ class Decision:
             if self.stock and _stock_leads(self.environment, self.stock):
                 return [f"levanter runs its own {self.stock.name}: we have no kernel for Blackwell"]
             return []
-        notes = BACKENDS[self.backend].notes(self.problem, self.environment)
+        notes = _candidates_for(self.problem)[self.backend].notes(self.problem, self.environment)
         replaced = [f"replaces Levanter's {self.stock.name}"] if self.stock else []
         return [f"{self.backend} {note}" for note in notes + replaced]
 
@@ -70,7 +72,7 @@ class Decision:
 
 
 def select(
-    problem: Problem,
+    problem: AnyProblem,
     environment: Environment,
     request: Request,
     *,
@@ -85,14 +87,16 @@ def select(
     own, such as an argument that `Problem` cannot express; they count against all our backends.
     """
     passed_over: list[tuple[AttentionBackend, Objection]] = []
-    for backend in _candidates(request, _ranking(problem, environment, from_levanter, stock)):
+    for backend in _in_order(request, _ranking(problem, environment, from_levanter, stock)):
         if backend is AttentionBackend.LEVANTER:
             found = list(_against_levanter(problem, environment, from_levanter))
+        elif (candidate := _candidates_for(problem).get(backend)) is None:
+            found = [Objection("has no paged attention")]
         else:
             found = [
                 *objections,
-                *BACKENDS[backend].objections(problem, environment),
-                *limits.undeclared(problem, BACKENDS[backend].HONOURS),
+                *candidate.objections(problem, environment),
+                *limits.undeclared(problem, candidate.HONOURS),
                 *install.objections(backend, environment),
             ]
         if not found:
@@ -101,24 +105,32 @@ def select(
     return Decision(problem, environment, request, None, tuple(passed_over), stock)
 
 
+def _candidates_for(problem: AnyProblem) -> Mapping[AttentionBackend, Candidate[Any]]:
+    return PAGED_BACKENDS if isinstance(problem, PagedProblem) else BACKENDS
+
+
 def _against_levanter(
-    problem: Problem, environment: Environment, from_levanter: bool
+    problem: AnyProblem, environment: Environment, from_levanter: bool
 ) -> Iterator[Objection]:
     if not from_levanter:
         yield Objection(
             "serves only calls made by a Levanter model, got plain arrays",
-            'pass backend="auto" to levattn.attention',
+            'pass backend="auto"',
         )
     # XLA's flags are Levanter's to obey, but it never sees our key.
-    asked_of_us = problem.deterministic and not environment.xla_deterministic
-    if asked_of_us and environment.platform in ("cuda", "rocm"):
+    asked_of_us = isinstance(problem, Problem) and problem.deterministic
+    if (
+        asked_of_us
+        and not environment.xla_deterministic
+        and environment.platform in ("cuda", "rocm")
+    ):
         yield Objection(
             f"cannot promise a deterministic backward on {environment.device}",
             "remove attention_deterministic",
         )
 
 
-def _candidates(request: Request, ranking: list[AttentionBackend]) -> list[AttentionBackend]:
+def _in_order(request: Request, ranking: list[AttentionBackend]) -> list[AttentionBackend]:
     candidates = []
     for backend in request.backends:
         if backend is AttentionBackend.AUTO:
@@ -129,11 +141,13 @@ def _candidates(request: Request, ranking: list[AttentionBackend]) -> list[Atten
 
 
 def _ranking(
-    problem: Problem, environment: Environment, from_levanter: bool, stock: Stock | None
+    problem: AnyProblem, environment: Environment, from_levanter: bool, stock: Stock | None
 ) -> list[AttentionBackend]:
     """What `auto` stands for, best first."""
     fused = [AttentionBackend.FLASH, AttentionBackend.CUDNN]
-    if _cudnn_leads(problem, environment):
+    if isinstance(problem, PagedProblem):
+        fused.remove(AttentionBackend.CUDNN)
+    elif _cudnn_leads(problem, environment):
         fused.reverse()
     ours = [*fused, AttentionBackend.REFERENCE]
     if not from_levanter:

@@ -9,7 +9,7 @@ from levattn import request, settings
 from levattn.backends.runner import Runner
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
-from levattn.problem import Problem
+from levattn.problem import AnyProblem, PagedProblem
 from levattn.request import AttentionBackend, RequestLike
 from levattn.selection import agreement, log, probe
 from levattn.selection.choice import BackendUnavailableError, Decision, Stock, select
@@ -22,7 +22,7 @@ class _Rehearsal:
 
 
 def decide(
-    problem: Problem,
+    problem: AnyProblem,
     machine: Environment,
     backend: RequestLike | None = None,
     *,
@@ -65,7 +65,10 @@ def probed(choose: Callable[[Environment], Decision], machine: Environment) -> D
     known = machine
     while True:
         decision = choose(known)
-        if decision.backend is None or (error := probe.failure(decision.backend, machine)) is None:
+        if decision.backend is None:
+            return decision
+        paged = isinstance(decision.problem, PagedProblem)
+        if (error := probe.failure(decision.backend, machine, paged=paged)) is None:
             return decision
         failed = (*known.failed_probes, (decision.backend, error))
         known = dataclasses.replace(known, failed_probes=failed)

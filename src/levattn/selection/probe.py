@@ -3,6 +3,7 @@
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +12,23 @@ import numpy as np
 from levattn.backends.runner import Runner
 from levattn.machines.environment import Environment
 from levattn.objection import quote
-from levattn.problem import arguments, oracle
+from levattn.problem import arguments, oracle, paged, paged_oracle
 from levattn.request import AttentionBackend
 
 OFF_SWITCH = "LEVATTN_SKIP_PROBE"
 
 
-def failure(backend: AttentionBackend, machine: Environment) -> str | None:
-    """What went wrong, if anything. A fused backend runs once a process; the others never."""
+def failure(backend: AttentionBackend, machine: Environment, *, paged: bool = False) -> str | None:
+    """What went wrong, if anything. A fused backend runs once an operation; others never."""
     skipped = os.environ.get(OFF_SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off")
-    return None if skipped or not backend.fused else _run_once(Runner(backend, machine))
+    return None if skipped or not backend.fused else _run_once(Runner(backend, machine), paged)
 
 
 @functools.cache
-def _run_once(runner: Runner) -> str | None:
+def _run_once(runner: Runner, paged: bool = False) -> str | None:
     # JAX keeps the current trace and mesh for each thread, so a new one is outside both.
     with ThreadPoolExecutor(1, thread_name_prefix="levattn-probe") as pool:
-        error = pool.submit(_check, runner).exception()
+        error = pool.submit(_check_paged if paged else _check, runner).exception()
     return None if error is None else quote(error)
 
 
@@ -55,12 +56,32 @@ def _check_call(runner: Runner, ids: np.ndarray | None) -> None:
         out, pull_back = jax.vjp(attend, *qkv)
         return [out, *pull_back(d_out)]
 
-    # This process's own device: a probe must not wait for other processes.
-    device = jax.local_devices(backend="cpu" if runner.machine.platform == "cpu" else None)[0]
-    inputs = jax.device_put(([q, k, v], ids, d_out), device)
+    inputs = jax.device_put(([q, k, v], ids, d_out), _device(runner))
     got = dict(zip(("out", "q", "k", "v"), jax.device_get(both_passes(*inputs)), strict=True))
     deviations = oracle.compare(got, d_out, q=q, k=k, v=v, causal=True, segment_ids=ids)
     for name, deviation in deviations.items():
         if not deviation.ok:
             what = "the output" if name == "out" else f"the gradient of {name}"
             raise ArithmeticError(f"{what} is off by {deviation}")
+
+
+def _check_paged(runner: Runner) -> None:
+    """One sequence decodes and one prefills."""
+    random = np.random.default_rng(0)
+    call: dict[str, Any] = {
+        "q": random.standard_normal((48, 2, 64)).astype(jnp.bfloat16),
+        "kv_pages": random.standard_normal((10, 16, 2, 64)).astype(jnp.bfloat16),
+        "kv_lens": np.array([75, 50], np.int32),
+        "page_indices": random.permutation(10).reshape(2, 5).astype(np.int32),
+        "cu_q_lens": np.array([0, 1, 41], np.int32),
+        "num_seqs": np.int32(2),
+    }
+    attend = jax.jit(lambda call: runner.attend_paged(*paged.normalise(**call)))
+    deviation = paged_oracle.compare(attend(jax.device_put(call, _device(runner))), **call)
+    if not deviation.ok:
+        raise ArithmeticError(f"the paged output is off by {deviation}")
+
+
+def _device(runner: Runner) -> jax.Device:
+    """This process's own: a probe must not wait for other processes."""
+    return jax.local_devices(backend="cpu" if runner.machine.platform == "cpu" else None)[0]

@@ -4,30 +4,29 @@ import functools
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from levattn.backends import sharded_vmap
 from levattn.backends.runner import Runner
 from levattn.problem import Problem
 from levattn.problem.operands import DECLARATIONS, Operands
 from levattn.problem.result import Result
-from levattn.sharding import cutting, local
+from levattn.sharding import cutting, local, placement
 from levattn.sharding.cutting import Axes, Cut
-
-_USUAL_DIMENSION = {"context": 1, "model": 2, "tensor": 2}
-"""What a mesh axis of this name splits when nothing else tells. Any other splits the batch."""
 
 
 def cut_for(problem: Problem, operands: Operands, spec: PartitionSpec | None = None) -> Cut:
     """How to cut the call over the current mesh. `spec` is q's sharding, if the caller knows it."""
-    mesh = _mesh(operands.q)
+    mesh = placement.mesh_of(operands.q)
     if spec is not None:
         _check(spec, mesh)
-    if not mesh.explicit_axes and all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+    if placement.is_trivial(mesh):
         return Cut(whole=problem)
-    batch, positions, heads = _of(operands.q, mesh) if spec is None else _dimensions(spec)
+    batch, positions, heads = (
+        placement.axes_of(operands.q, mesh) if spec is None else placement.dimensions(spec)
+    )
     # Splitting keys that are known to be whole would only make us gather them again.
-    split = set(_of(operands.k, mesh)[1]) | set(mesh.auto_axes)
+    split = set(placement.axes_of(operands.k, mesh)[1]) | set(mesh.auto_axes)
     return cutting.over(
         problem,
         mesh,
@@ -52,7 +51,7 @@ def _run_sharded(runner: Runner, cut: Cut, operands: Operands) -> Result:
     mesh, specs = cut.mesh, _specs(cut, operands)
     assert mesh is not None
     if mesh.explicit_axes:  # shard_map moves no data along these by itself
-        operands = jax.tree.map(functools.partial(_reshard, mesh), operands, specs)
+        operands = jax.tree.map(functools.partial(placement.reshard, mesh), operands, specs)
     attend = functools.partial(runner.attend, cut.local)
     body: Any = functools.partial(local.serve, cut, attend)
     if jax.typeof(operands.q).manual_axis_type.varying:
@@ -89,53 +88,17 @@ def _specs(cut: Cut, operands: Operands) -> Any:
     return Operands(**specs)
 
 
-def _reshard(mesh: Mesh | AbstractMesh, x: jax.Array, spec: PartitionSpec) -> jax.Array:
-    explicit = [tuple(a for a in _axes(entry) if a in mesh.explicit_axes) for entry in spec]
-    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*explicit)))
-
-
 def _vmapped_axes() -> Axes:
     """Those of any enclosing vmap. Haliax's sets `spmd_axis_name` from its axis mapping."""
     named = sharded_vmap.axis_environment().spmd_axis_names
     return tuple(sorted(map(str, named))) + sharded_vmap.explicit_axes()
 
 
-def _concrete_sharding(x: jax.Array) -> NamedSharding | None:
-    sharding = None if isinstance(x, jax.core.Tracer) else x.sharding
-    return sharding if isinstance(sharding, NamedSharding) else None
-
-
-def _mesh(q: jax.Array) -> Mesh | AbstractMesh:
-    """The mesh in context, or else the one that q lies on."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return (_concrete_sharding(q) or jax.typeof(q).sharding).mesh if mesh.empty else mesh
-
-
-def _of(x: jax.Array, mesh: Mesh | AbstractMesh) -> list[Axes]:
-    """The axes of x's batch, positions and heads. A tracer's type has only the Explicit ones."""
-    if sharding := _concrete_sharding(x):
-        return _dimensions(sharding.spec)
-    dimensions = _dimensions(jax.typeof(x).sharding.spec)
-    for axis in mesh.auto_axes:
-        dimensions[_USUAL_DIMENSION.get(axis, 0)] += (axis,)
-    return dimensions
-
-
-def _dimensions(spec: PartitionSpec) -> list[Axes]:
-    return [_axes(entry) for entry in [*spec, None, None, None][:3]]
-
-
-def _axes(entry: Any) -> Axes:
-    if entry is None or entry is PartitionSpec.UNCONSTRAINED:
-        return ()
-    return entry if isinstance(entry, tuple) else (entry,)
-
-
 def _check(spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> None:
     if not isinstance(spec, PartitionSpec):
         raise TypeError(f"spec must be a jax.sharding.PartitionSpec, got {spec!r}.")
-    if any(_axes(entry) for entry in tuple(spec)[3:]):
+    if any(placement.entry_axes(entry) for entry in tuple(spec)[3:]):
         raise ValueError(f"spec may split only q's batch, length and heads, got {spec}.")
-    for axis in (axis for axes in _dimensions(spec) for axis in axes):
+    for axis in (axis for axes in placement.dimensions(spec) for axis in axes):
         if not mesh.empty and axis not in mesh.axis_names:
             raise ValueError(f"spec names the axis {axis!r}, but the mesh has {mesh.axis_names}.")

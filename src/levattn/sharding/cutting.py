@@ -91,9 +91,9 @@ def over(
     cut = Cut(
         whole=problem,
         mesh=mesh,
-        batch=_claim(free, batch, problem.batch),
-        positions=_claim(free, positions, problem.q_len),
-        heads=_claim(free, heads, problem.heads),
+        batch=claim(free, batch, problem.batch),
+        positions=claim(free, positions, problem.q_len),
+        heads=claim(free, heads, problem.heads),
         vmapped=vmapped,
     )
     if keys_are_split and problem.kv_len % cut.size(cut.positions) == 0:
@@ -101,7 +101,7 @@ def over(
     return cut
 
 
-def _claim(free: dict[str, int], wanted: Sequence[str], length: int) -> Axes:
+def claim(free: dict[str, int], wanted: Sequence[str], length: int) -> Axes:
     """Removes the axes that it returns from `free`, as an axis splits one dimension only."""
     claimed = []
     for axis in wanted:

@@ -56,7 +56,7 @@ def starting_at(start: jax.Array | int, operands: Operands) -> Operands:
     )
 
 
-def vary_alike(operands: Operands) -> Operands:
+def vary_alike[Arrays](operands: Arrays) -> Arrays:
     """Makes every operand vary over the same manual axes, as a custom call requires.
 
     The transpose of this cast sums the gradients of what the shards share, such as the sinks.

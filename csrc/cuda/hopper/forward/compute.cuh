@@ -105,7 +105,8 @@ class Compute {
     keys_ = item.keys;
     tile_ = {keys_.first};
     tiles_left_ = uniform(keys_.count);
-    mask_.inexact = item.scattered;
+    mask_.inexact = !Variant::kPaged && item.scattered;
+    query_end_ = item.query_end;
     return tiles_left_ > 0;
   }
 
@@ -151,7 +152,7 @@ class Compute {
   // Dropout comes after the softmax has summed the row.
   LEVATTN_INLINE void keep(const Weights& weights) {
     weights_ = weights;
-    if (Variant::kExtras && p_.call.dropout_seeds) {
+    if (Variant::kExtras && !Variant::kPaged && p_.call.dropout_seeds) {
       LEVATTN_UNROLLED(r, 2) {
         const Dropout dropout(p_.call, queries_.batch, head(queries_, r));
         dropout.apply(weights_, r, position(queries_, r), tile_.position);
@@ -160,7 +161,8 @@ class Compute {
     tile_.position += Tiles::kKeys;
   }
 
-  LEVATTN_INLINE void finish_rows(Result (&results)[2]) const {
+  LEVATTN_INLINE void finish_rows(Result (&results)[2]) {
+    finished_end_ = query_end_;
     LEVATTN_UNROLLED(r, 2) {
       const float* sinks = p_.arrays.sinks;
       const float sink = sinks ? sinks[head_index(queries_, r)] * kLog2E : -INFINITY;
@@ -169,9 +171,25 @@ class Compute {
     }
   }
 
-  // Each warp stages and stores its own rows, so no warp waits for another.
   LEVATTN_INLINE void store(Origin at, const Result (&results)[2]) {
     out_.scale_rows({results[0].gain, results[1].gain});
+    if constexpr (Variant::kPaged) {
+      store_own_rows(at);
+    } else {
+      store_all_rows(at, results);
+    }
+  }
+
+  // From registers, as a bulk copy would overwrite the next sequence's rows.
+  LEVATTN_INLINE void store_own_rows(Origin at) {
+    const Shape& s = p_.call.shape;
+    const Array out{p_.arrays.out, 1, finished_end_, s.heads, s.value_size};
+    const Origin rows[2] = {{0, position(at, 0), head(at, 0)}, {0, position(at, 1), head(at, 1)}};
+    store_two_rows<T>(out, rows, out_, 1.f);
+  }
+
+  // Each warp stages and stores its own rows, so no warp waits for another.
+  LEVATTN_INLINE void store_all_rows(Origin at, const Result (&results)[2]) {
     const auto& staging = shared_.out[warp_];
     const Origin rows{at.batch, at.position + (warp_ * kWarpRows >> p_.head_bits), at.head};
 #pragma unroll
@@ -216,6 +234,7 @@ class Compute {
   Cursor<Tiles::kKvSlots> k_at_, v_at_;
 
   Origin queries_;
+  int query_end_, finished_end_;  // only in a paged call
   Walk keys_;
   Stop tile_;
   int tiles_left_;

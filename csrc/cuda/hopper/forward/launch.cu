@@ -14,7 +14,11 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
   if (warp < kMoverWarps) {
     become_mover<Tiles::kWarpgroups>();
     if (warp == 0) {
-      schedule_and_load_queries<Tiles, Variant>(params, shared);
+      schedule_and_load_queries(params, shared, [&](Span* spans) {
+        const int index = claim_item(params.queue);
+        return index < params.order.count() ? describe_item<Tiles, Variant>(params, index, spans)
+                                            : Item{};
+      });
     } else if (warp == 1 && elect_one()) {
       load_keys_and_values<Tiles, Variant>(params, shared);
     }
@@ -22,13 +26,6 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
     become_computer<Tiles::kWarpgroups>();
     Compute<Tiles, Variant>(params, shared, warp - kMoverWarps).run();
   }
-}
-
-// A warp stores whole positions, so a tile holds at most a warp's 16 rows of heads. Heads that have
-// masks of their own skip more if they do not share a tile.
-int head_bits(const Demand& demand) {
-  const int group = demand.shape.heads / demand.shape.kv_heads;
-  return demand.mask_heads > 1 ? 0 : std::min(__builtin_ctz(group), 4);
 }
 
 // The general kernels take longest to compile, so they have fewer tilings.

@@ -51,6 +51,13 @@ struct Size256
     : Tiling<Sizes{.head_size = 256, .value_size = 256, .keys = 64, .q_slots = 1, .kv_slots = 2}> {
 };
 
+// A warp stores whole positions, so a tile holds at most a warp's 16 rows of heads. Heads that have
+// masks of their own skip more if they do not share a tile.
+inline int head_bits(const Demand& demand) {
+  const int group = demand.shape.heads / demand.shape.kv_heads;
+  return demand.mask_heads > 1 ? 0 : std::min(__builtin_ctz(group), 4);
+}
+
 struct Params {
   CUtensorMap q, k, v, out;
   Call call;
@@ -66,6 +73,8 @@ struct Item {
   Origin queries;
   int scattered;
   Walk keys;  // with no tiles, it ends the block's work
+  // Only in a paged call, where the rows from `query_end` on belong to another sequence.
+  int query_end, sequence;
 
   // Under a bias the nearest keys tend to have the largest logits. If they come first, the
   // softmax's shift seldom has to rise.
@@ -93,12 +102,14 @@ struct Shared {
   Ring<kItemSlots> item_ring;
   Ring<Tiles::kQSlots> q_ring;
   Ring<Tiles::kKvSlots> k_ring, v_ring;
+  Barrier last_values;  // only in a paged call
 
   LEVATTN_INLINE void init() {
     item_ring.init(Tiles::kWarps + 1);  // the warp that loads keys reads items too
     q_ring.init(Tiles::kWarps);
     k_ring.init(Tiles::kWarps);
     v_ring.init(Tiles::kWarps);
+    last_values.init(1);
   }
 };
 

@@ -28,16 +28,16 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
   return {at, row.scattered, walk.at_least_one().before(row.key_end, shape.kv_len, Tiles::kKeys)};
 }
 
-template <class Tiles, class Variant>
-LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& shared) {
+// `next_item(spans)` claims an item and describes it.
+template <class Tiles, class NextItem>
+LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& shared,
+                                              NextItem next_item) {
   Cursor<Shared<Tiles>::kItemSlots> item_at;
   Cursor<Tiles::kQSlots> q_at;
   for (;; item_at.advance(), q_at.advance()) {
     Barrier& described = shared.item_ring.claim(item_at);
-    const int index = claim_item(p.queue);
-    const bool done = index >= p.order.count();
-    const Item item =
-        done ? Item{} : describe_item<Tiles, Variant>(p, index, shared.spans[item_at.slot()]);
+    const Item item = next_item(shared.spans[item_at.slot()]);
+    const bool done = item.keys.count == 0;
     __syncwarp();
     if (elect_one()) {
       shared.items[item_at.slot()] = item;

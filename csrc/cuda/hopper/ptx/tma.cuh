@@ -11,14 +11,14 @@
 
 namespace levattn::cuda::hopper {
 
-// The caller has told `done` to expect the bytes.
+// The caller has told `done` to expect the bytes. A map with a smaller box fills from `row` on.
 template <class TileType>
 LEVATTN_INLINE void load_expected_tile(TileType& tile, const CUtensorMap& map, Origin at,
-                                       Barrier& done) {
+                                       Barrier& done, int row = 0) {
   LEVATTN_UNROLLED(panel, TileType::kPanels) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address(panel)),
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address(panel, row)),
         "l"(&map), "r"(panel * kPanelColumns), "r"(at.head), "r"(at.position), "r"(at.batch),
         "r"(done.address())
         : "memory");

@@ -1,15 +1,9 @@
 """Our compiled flash attention kernels."""
 
-from collections.abc import Iterator
-
-import jax
-
 from levattn.backends import limits
-from levattn.backends.flash import families
+from levattn.backends.flash import families, needs
 from levattn.backends.flash.passes import backward, forward
-from levattn.backends.install import REBUILD, load_failure
 from levattn.machines.environment import Environment
-from levattn.machines.native import Build
 from levattn.objection import Objection
 from levattn.problem import Problem
 
@@ -25,8 +19,7 @@ HONOURS = frozenset(
 def objections(problem: Problem, machine: Environment) -> list[Objection]:
     family = families.of(machine)
     return [
-        *(_cpu(machine) if family is families.CPU else _gpu(machine)),
-        *_arithmetic(problem, family),
+        *needs.objections(machine, problem.dtype, problem.precision),
         *(limits.sizes_up_to(family.largest_size, problem) if family.largest_size else ()),
     ]
 
@@ -38,50 +31,3 @@ def notes(problem: Problem, machine: Environment) -> list[str]:
         "computes float32 with scaled float16 products and float32 sums, as precise as JAX's "
         'default on a GPU (TF32). For exact products, ask for precision "highest"'
     ]
-
-
-def _cpu(machine: Environment) -> Iterator[Objection]:
-    if machine.idle_gpu:  # whoever has a GPU and asks for flash does not mean to train on the CPU
-        yield machine.idle_gpu
-    yield from load_failure(machine)
-
-
-def _gpu(machine: Environment) -> Iterator[Objection]:
-    yield from limits.nvidia_gpu(machine)
-    if machine.platform != "cuda":
-        return  # rebuilding would not help
-    yield from limits.ampere_or_later(machine)
-    wanted = machine.gpu_kernel
-    if wanted not in ("", "auto", *(family.name for family in families.GPU)):
-        yield Objection(f"LEVATTN_GPU_KERNEL is {wanted!r}", "set it to auto, ampere or hopper")
-    elif wanted not in ("", "auto", families.of(machine).name):
-        yield Objection(
-            f"LEVATTN_GPU_KERNEL is {wanted!r}, which needs an sm_90 GPU and a build for sm_90a, "
-            f"got {machine.device}",
-            "unset LEVATTN_GPU_KERNEL",
-        )
-    yield from load_failure(machine)
-    if isinstance(machine.build, Build) and not machine.build.cuda:
-        yield Objection("the compiled module was built without CUDA", REBUILD)
-
-
-def _arithmetic(problem: Problem, family: families.Family) -> Iterator[Objection]:
-    if problem.dtype == "float64":
-        yield Objection("needs float32, bfloat16 or float16, got float64", "cast q to float32")
-    elif family.narrows(problem) and not _tf32_suffices(problem.precision):
-        yield Objection(
-            f"has float32 products only as precise as TF32, got precision {problem.precision}",
-            "leave precision and jax_default_matmul_precision unset",
-        )
-
-
-def _tf32_suffices(precision: object) -> bool:
-    """On a GPU, JAX's "default" and "high" both mean TF32."""
-    if isinstance(precision, tuple) and not isinstance(precision, jax.lax.DotAlgorithm):
-        return all(map(_tf32_suffices, precision))
-    if precision in (None, "TF32_TF32_F32", jax.lax.DotAlgorithmPreset.TF32_TF32_F32):
-        return True
-    try:
-        return jax.lax.Precision(precision) != jax.lax.Precision.HIGHEST
-    except ValueError:  # another algorithm
-        return False

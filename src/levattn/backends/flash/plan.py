@@ -17,7 +17,7 @@ _SOME_VISIBLE, _SOME_HIDDEN = 1, 2
 def make(family: Family, problem: Problem, operands: Operands) -> Arrays:
     """It takes microseconds, so each pass makes its own and none is kept in between."""
     p, present = problem, operands.present()
-    ids = {name: present[name] for name in ("q_ids", "kv_ids") if name in present}
+    ids: Arrays = {name: present[name] for name in ("q_ids", "kv_ids") if name in present}
     shapes = {"q_spans": (p.batch, p.q_len, 2), "rows": (p.batch, 3)}
     if family.on_gpu:
         shapes["kv_spans"] = (p.batch, p.kv_len, 2)
@@ -47,5 +47,5 @@ def _cells(mask: jax.Array) -> jax.Array:
         if (length := bits.shape[axis]) > 1:
             widths = [(0, -length % _CELL_SIZE * (index == axis)) for index in range(4)]
             shape = (*bits.shape[:axis], -1, _CELL_SIZE, *bits.shape[axis + 1 :])
-            bits = jnp.bitwise_or.reduce(jnp.pad(bits, widths).reshape(shape), axis + 1)
+            bits = jnp.bitwise_or.reduce(jnp.pad(bits, widths).reshape(shape), axis=axis + 1)
     return bits

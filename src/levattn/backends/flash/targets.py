@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from levattn.backends.flash.families import Family
 from levattn.machines import native
-from levattn.problem import Problem
+from levattn.problem import AnyProblem, PagedProblem
 
 Arrays = dict[str, jax.Array]
 Struct = jax.ShapeDtypeStruct
@@ -20,7 +20,7 @@ _DENSE = ("mask", "mask_cells", "bias")
 def call(
     family: Family,
     step: str,
-    problem: Problem,
+    problem: AnyProblem,
     operands: Mapping[str, jax.Array | None],
     results: Mapping[str, Struct],
     **attributes: Any,
@@ -55,7 +55,10 @@ def call(
     return dict(zip(results, run(*given.values()), strict=True))
 
 
-def _workspace_bytes(target: str, family: Family, p: Problem) -> int:
+def _workspace_bytes(target: str, family: Family, p: AnyProblem) -> int:
+    if isinstance(p, PagedProblem):
+        shape = (1, p.tokens, 1, p.heads, p.kv_heads, p.head_size, p.head_size)
+        return native.module().workspace_bytes(target, shape=shape)
     sizes = (size + -size % family.size_step for size in (p.head_size, p.value_size))
     return native.module().workspace_bytes(
         target,

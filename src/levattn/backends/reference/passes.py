@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from levattn.backends.contract import Saved
-from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, SUM_OVER_ROWS, Tiling
+from levattn.backends.reference.factors import Scaled
+from levattn.backends.reference.tiling import SUM_OVER_KEYS, SUM_OVER_ROWS, Tiling
 from levattn.machines.environment import Environment
 from levattn.problem import Problem
 from levattn.problem.operands import Gradients, Operands
@@ -54,7 +55,7 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
     tiles = Tiling(problem, machine, operands)
     rows = tiles.q.shape[1:-1]
 
-    def absorb(q: jax.Array, i: jax.Array, j: jax.Array, state: _Softmax) -> _Softmax:
+    def absorb(q: Scaled, i: jax.Array, j: jax.Array, state: _Softmax) -> _Softmax:
         logits = jnp.where(tiles.visible(i, j), tiles.scores(q, i, j), -jnp.inf)
         peak = jnp.maximum(state.peak, logits.max(-1))
         weights = jnp.exp(logits - _finite(peak)[..., None])
@@ -70,7 +71,7 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
         start = _Softmax(
             sinks, jnp.exp(sinks - _finite(sinks)), tiles.zeros((*rows, problem.value_size))
         )
-        state = tiles.fold_keys(i, functools.partial(absorb, tiles.q[i], i), start)
+        state = tiles.fold_keys(i, functools.partial(absorb, tiles.scaled_q.block(i), i), start)
         total = jnp.where(state.total == 0, 1, state.total)
         out = state.weighted / (total[..., None] * (1 - problem.dropout_rate))
         return out.astype(problem.dtype), state.peak, jnp.log(total)
@@ -84,9 +85,9 @@ class _Block(NamedTuple):
     """What backward needs of a block of queries."""
 
     q: jax.Array
+    scaled_q: Scaled
     d_out: jax.Array
-    left: jax.Array
-    """The factor that meets the values."""
+    scaled_d_out: Scaled
     delta: jax.Array
     stats: Stats
 
@@ -106,21 +107,15 @@ def backward(
     if cotangent.lse is not None:
         delta -= cotangent.lse.astype(tiles.wide)
     delta, d_out = tiles.split_queries(delta), tiles.split_queries(cotangent.out)
-
-    # Tiles are bound by memory. If the product takes delta off, its result needs only 16 bits.
-    folds_delta = tiles.factor == jnp.bfloat16 and not problem.dropout_rate
-    left, right = (
-        tiles.difference_factors(d_out, tiles.v, delta) if folds_delta else (d_out, tiles.v)
-    )
+    scaled_d_out, scaled_v = tiles.scaled(d_out), tiles.scaled(tiles.v)
+    # In a call that is one tile, XLA would otherwise keep the forward pass's scores until now.
+    scaled_q, scaled_d_out = lax.optimization_barrier((tiles.scaled_q, scaled_d_out))
 
     def add_tile(block: _Block, i: jax.Array, j: jax.Array, sums: Gradients) -> Gradients:
-        scores = tiles.scores(block.q, i, j)
+        scores = tiles.scores(block.scaled_q, i, j)
         weights = block.stats.weights(jnp.where(tiles.visible(i, j), scores, -jnp.inf))
-        if folds_delta:
-            d_logits = jnp.einsum(ROWS_BY_KEYS, block.left, right[j]).astype(tiles.wide)
-        else:
-            d_weights = tiles.product(ROWS_BY_KEYS, block.left, right[j])
-            d_logits = tiles.drop(d_weights, i, j) * gain - block.delta[..., None]
+        d_weights = tiles.dots(block.scaled_d_out, scaled_v.block(j))
+        d_logits = tiles.drop(d_weights, i, j) * gain - block.delta[..., None]
         d_scores = tiles.through_cap(weights * d_logits, scores)
         dv = tiles.product(SUM_OVER_ROWS, tiles.drop(weights, i, j), block.d_out)
         sums = sums | {
@@ -140,7 +135,8 @@ def backward(
 
     def query_block(sums: Gradients, i: jax.Array) -> tuple[Gradients, jax.Array]:
         start = sums | {"q": tiles.zeros(tiles.q.shape[1:])}
-        block = _Block(tiles.q[i], d_out[i], left[i], delta[i], stats.block(i))
+        factors = tiles.q[i], scaled_q.block(i), d_out[i], scaled_d_out.block(i)
+        block = _Block(*factors, delta[i], stats.block(i))
         sums = tiles.fold_keys(i, functools.partial(add_tile, block, i), start)
         dq = sums.pop("q")
         return sums, (dq * problem.scale).astype(problem.dtype)

@@ -56,7 +56,7 @@ def _tangents(
     def tile(
         i: jax.Array, j: jax.Array, so_far: _Change, dq: jax.Array, dk: jax.Array, dv: jax.Array
     ) -> _Change:
-        scores = tiles.scores(tiles.q[i], i, j)
+        scores = tiles.scores(tiles.scaled_q.block(i), i, j)
         weights = stats.block(i).weights(jnp.where(tiles.visible(i, j), scores, -jnp.inf))
         d_scores = problem.scale * (
             product(ROWS_BY_KEYS, dq, tiles.k[j]) + product(ROWS_BY_KEYS, tiles.q[i], dk)

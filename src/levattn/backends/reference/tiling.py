@@ -1,12 +1,13 @@
 """A call's operands cut into blocks of queries and keys, and the logits of a tile."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from levattn.backends.reference.factors import Scaled, in_float16
 from levattn.machines.environment import Environment
 from levattn.problem import Problem, dropout, masks
 from levattn.problem.operands import UNBOUNDED, Operands
@@ -17,11 +18,13 @@ ROWS_BY_KEYS = "bhgqd,bhkd->bhgqk"
 SUM_OVER_KEYS = "bhgqk,bhkd->bhgqd"
 SUM_OVER_ROWS = "bhgqk,bhgqd->bhkd"
 
-_BUSY_TILE = 2**25
+_BUSY_TILE = 2**24
 """Scores in a tile that keep an accelerator busy for far longer than a turn of the loop takes."""
+_LARGEST_TILE = 2**30
 
 
-class Blocks(NamedTuple):
+@dataclass(frozen=True)
+class Blocks:
     count: int
     size: int
 
@@ -38,7 +41,9 @@ class Blocks(NamedTuple):
     def split(self, x: jax.Array, axis: int, mode: str = "constant") -> jax.Array:
         """Cuts `axis` into blocks, and moves the block's index to the front."""
         x = self.pad(x, axis, mode)
-        return jnp.moveaxis(x.reshape(*x.shape[:axis], *self, *x.shape[axis + 1 :]), axis, 0)
+        return jnp.moveaxis(
+            x.reshape(*x.shape[:axis], self.count, self.size, *x.shape[axis + 1 :]), axis, 0
+        )
 
     def positions(self, index: jax.Array) -> jax.Array:
         return index * self.size + jnp.arange(self.size, dtype=jnp.int32)
@@ -52,11 +57,11 @@ def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
     if machine.platform == "cpu":
         return (128, 128) if max(problem.q_len, problem.kv_len) <= 1024 else (256, 256)
     size, longest = 256, max(problem.q_len, problem.kv_len)
+    # Larger tiles pass over the sums less often, but waste more at the diagonal and the window.
+    best = problem.window // 2 if problem.window else max(1024, longest // 16)
     while size < 2048:
         scores = problem.batch * problem.heads * size**2
-        # Larger tiles pass over the sums less often, but waste more at the diagonal and the window.
-        affordable = scores <= _BUSY_TILE and 16 * size <= (problem.window or longest)
-        if scores >= _BUSY_TILE // 2 and not affordable:
+        if scores >= _BUSY_TILE and (2 * size > best or 4 * scores > _LARGEST_TILE):
             break
         size *= 2
     return size, size * (size // min(size, problem.q_len))
@@ -82,10 +87,13 @@ class Tiling:
         lengths = problem.q_len, problem.kv_len
         self.rows, self.columns = map(Blocks.of, lengths, _largest_blocks(problem, machine))
 
-        spans = masks.within_documents(operands)
+        spans = masks.within_documents(operands, unroll=machine.platform != "cpu")
         operands = masks.without_unseen_keys(operands, masks.key_ends(spans))
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
+        # A log-sum-exp is for merging, and keeps the full precision of the scores.
+        self._narrow = self.factor.itemsize == 2 and not problem.return_lse
+        self.scaled_q, self._scaled_k = self.scaled(self.q), self.scaled(self.k)
         self.bias = None if operands.bias is None else self.pad_dense(operands.bias)
         self.slopes = None if operands.slopes is None else self.per_head(operands.slopes)
         self.sinks = None if operands.sinks is None else self.per_head(operands.sinks)
@@ -151,10 +159,21 @@ class Tiling:
         precision = self.problem.precision
         return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=self.wide)
 
-    def scores(self, q: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+    def scaled(self, blocks: jax.Array) -> Scaled:
+        """A factor for `dots`."""
+        return in_float16(blocks) if self._narrow else Scaled(blocks)
+
+    def dots(self, rows: Scaled, keys: Scaled) -> jax.Array:
+        """A tile: of each query's row with each key's."""
+        if rows.gains is None or keys.gains is None:
+            return self.product(ROWS_BY_KEYS, rows.values, keys.values)
+        narrow = jnp.einsum(ROWS_BY_KEYS, rows.values, keys.values)
+        return narrow.astype(self.wide) * keys.gains[:, :, None, None] * rows.gains[..., None]
+
+    def scores(self, q: Scaled, i: jax.Array, j: jax.Array) -> jax.Array:
         """Scaled, biased and capped, but not masked. `q` is block i, sliced once for its tiles."""
         problem = self.problem
-        scores = self.product(ROWS_BY_KEYS, q, self.k[j]) * problem.scale
+        scores = self.dots(q, self._scaled_k.block(j)) * problem.scale
         if self.slopes is not None:
             scores -= self.slopes[..., None] * self.distances(i, j)
         if self.bias is not None:
@@ -162,24 +181,6 @@ class Tiling:
         if problem.soft_cap is not None:
             scores = problem.soft_cap * jnp.tanh(scores / problem.soft_cap)
         return scores
-
-    def difference_factors(
-        self, a: jax.Array, b: jax.Array, c: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Two arrays whose product over the last axis is a . b - c, for one c a row of a."""
-        parts = []
-        for _ in range(3):  # bfloat16 holds a third of float32's mantissa
-            parts.append(lax.reduce_precision(c, exponent_bits=8, mantissa_bits=7))
-            c -= parts[-1]
-        extras = -jnp.stack(parts, axis=-1), jnp.ones_like(b, shape=(*b.shape[:-1], 3))
-        padding = (-(a.shape[-1] + 3)) % 8
-        a, b = (
-            jnp.concatenate(
-                [x, extra.astype(x.dtype), jnp.zeros_like(x, shape=(*x.shape[:-1], padding))], -1
-            )
-            for x, extra in zip((a, b), extras, strict=True)
-        )
-        return a, b
 
     def through_cap(self, change: jax.Array, scores: jax.Array) -> jax.Array:
         """Multiplies by the soft cap's slope."""
@@ -223,6 +224,8 @@ class Tiling:
         self, i: jax.Array, step: Callable[[jax.Array, State], State], start: State
     ) -> State:
         """`step(j, state)` for each occupied tile of a block of queries."""
+        if self.columns.count == 1:  # a loop would keep XLA from dropping the sums
+            return step(0 * i, start)
         occupied = self.occupied(i)
         blocks = jnp.argsort(~occupied, stable=True, dtype=jnp.int32)
         count = occupied.sum(dtype=jnp.int32)

@@ -5,16 +5,17 @@ import dataclasses
 import functools
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from tabulate import tabulate
 
 from levattn import request
 from levattn.cli import OUR_BACKENDS, UsageError, model_calls
-from levattn.cli.bench import trial
+from levattn.cli.bench import paged_trial, trial
 from levattn.machines import detection
 from levattn.objection import quote
-from levattn.problem import LLAMA_LAYER, Problem
+from levattn.problem import LLAMA_LAYER, AnyProblem, PagedProblem, Problem
 from levattn.selection import dispatch, select
 
 _SMALL_LAYER = dataclasses.replace(
@@ -27,18 +28,18 @@ def run(options: argparse.Namespace) -> int:
     names = list(dict.fromkeys(options.only or (*OUR_BACKENDS, "levanter")))
     calls = []
     for problem in problems:
-        inputs = trial.Inputs.draw(problem, options.document_length)
-        results = {name: _measure(name, inputs) for name in names}
+        measure = _trial(problem, options.document_length)
+        results = {name: _attempt(name, problem, measure) for name in names}
         calls.append({"call": str(problem), "backends": results})
         if not options.json:
-            print(f"\n{problem} on {device}\n{_table(results)}", flush=True)
+            print(f"\n{problem} on {device}\n{_table(problem, results)}", flush=True)
     if options.json:
         report = {"device": device, "document_length": options.document_length, "calls": calls}
         print(json.dumps(report, indent=2))
     return 0
 
 
-def _problems(options: argparse.Namespace) -> list[Problem]:
+def _problems(options: argparse.Namespace) -> list[AnyProblem]:
     if options.config is None:
         return [_SMALL_LAYER if detection.current().platform == "cpu" else LLAMA_LAYER]
     _progress(f"tracing {options.config}")
@@ -48,28 +49,39 @@ def _problems(options: argparse.Namespace) -> list[Problem]:
     if not problems:
         raise UsageError("the model makes no attention call that is routed")
     for problem in problems:
-        if problem.has_mask or problem.has_bias or problem.ranged:
+        if isinstance(problem, Problem) and (
+            problem.has_mask or problem.has_bias or problem.ranged
+        ):
             raise UsageError(f"cannot make up the model's own mask, ranges or bias for {problem}")
     return problems
 
 
-def _measure(name: str, inputs: trial.Inputs) -> dict[str, Any]:
+def _trial(problem: AnyProblem, median: int) -> Callable[[str], trial.Measurement]:
+    """Draws the inputs that all backends get."""
+    if isinstance(problem, PagedProblem):
+        return functools.partial(paged_trial.measure, inputs=paged_trial.draw(problem, median))
+    return functools.partial(trial.measure, inputs=trial.Inputs.draw(problem, median))
+
+
+def _attempt(
+    name: str, problem: AnyProblem, measure: Callable[[str], trial.Measurement]
+) -> dict[str, Any]:
     """A `trial.Measurement` as a dict, or the reasons why there is none."""
     if name != "levanter":
         wanted = request.parse(name)
         decision = dispatch.probed(
-            functools.partial(select, inputs.problem, request=wanted), detection.current()
+            functools.partial(select, problem, request=wanted), detection.current()
         )
         if decision.backend is None:
             return {"declined": [str(objection) for _, objection in decision.passed_over]}
-    _progress(f"timing {name} on {inputs.problem}")
+    _progress(f"timing {name} on {problem}")
     try:
-        return dataclasses.asdict(trial.measure(name, inputs))
+        return dataclasses.asdict(measure(name))
     except Exception as error:  # out of memory, or one of the calls that stock cannot make
         return {"failed": [quote(error)]}
 
 
-def _table(results: dict[str, dict[str, Any]]) -> str:
+def _table(problem: AnyProblem, results: dict[str, dict[str, Any]]) -> str:
     stock = results.get("levanter", {}).get("milliseconds")
     rows, remarks = [], []
     for name, result in results.items():
@@ -80,7 +92,8 @@ def _table(results: dict[str, dict[str, Any]]) -> str:
         verdict = "above the tolerance" if result["within_tolerance"] is False else ""
         scratch = result["scratch_bytes"] / 2**20
         rows.append((name, result["milliseconds"], speed, scratch, result["error"], verdict))
-    headers = ("backend", "fwd+bwd ms", "vs stock", "scratch MiB", "error", "")
+    time = "ms" if isinstance(problem, PagedProblem) else "fwd+bwd ms"
+    headers = ("backend", time, "vs stock", "scratch MiB", "error", "")
     formats = ("", ".2f", "", ".1f", ".1e")
     return "\n".join([tabulate(rows, headers, "plain", formats, missingval="-"), *remarks])
 

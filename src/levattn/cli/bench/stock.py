@@ -5,7 +5,8 @@ from typing import Any
 import jax
 
 from levattn import settings
-from levattn.problem import Problem
+from levattn.problem import PagedProblem, Problem
+from levattn.problem.paged import PagedOperands
 
 
 def swap_layout(arrays: Any) -> Any:
@@ -67,3 +68,24 @@ def attend(problem: Problem, **call: Any) -> jax.Array:
             attn_sink=sinks,
         )
     return out.rearrange(q_axes).array.reshape(*call["q"].shape[:3], -1)
+
+
+def attend_paged(problem: PagedProblem, operands: PagedOperands) -> jax.Array:
+    import haliax as hax
+    from levanter.layers.attention import ragged_paged_attention
+
+    if problem.window or problem.has_sinks:
+        raise NotImplementedError("Levanter's paged attention has no window and no sinks")
+    q = operands.q.reshape(problem.tokens, problem.kv_heads, problem.group, -1)
+    with settings.using(settings.Settings()):
+        out = ragged_paged_attention(
+            hax.named(q, ("position", "kv_head", "q_heads_per_group", "head_size")),
+            hax.named(operands.kv_pages, ("page", "slot", "kv_head", "head_size")),
+            hax.named(operands.kv_lens, "seq"),
+            hax.named(operands.page_indices, ("seq", "page")),
+            hax.named(operands.cu_q_lens, "seq"),
+            operands.num_seqs,
+            sm_scale=problem.scale,
+            soft_cap=problem.soft_cap,
+        )
+    return out.array.reshape(operands.q.shape)

@@ -77,6 +77,7 @@ class Measurement:
 
 
 def measure(name: str, inputs: Inputs) -> Measurement:
+    tf32 = detection.current().platform != "cpu" and inputs.problem.precision is None
     is_stock = name == "levanter"
     attend = stock.attend if is_stock else functools.partial(_ours, AttentionBackend(name))
     # Each gets its arrays as its users have them, and the change of layout is not timed.
@@ -91,7 +92,7 @@ def measure(name: str, inputs: Inputs) -> Measurement:
 
     floats, d_out = layout((inputs.floats, inputs.d_out))
     compiled: Any = both_passes.lower(floats, inputs.arrays, d_out).compile()
-    milliseconds = 1000 * _time(lambda: compiled(floats, inputs.arrays, d_out))
+    milliseconds = 1000 * seconds_a_call(lambda: compiled(floats, inputs.arrays, d_out))
 
     def run(d_out: jax.Array) -> Any:
         return layout(compiled(floats, inputs.arrays, layout(d_out)))
@@ -99,7 +100,7 @@ def measure(name: str, inputs: Inputs) -> Measurement:
     scratch = compiled.memory_analysis().temp_size_in_bytes
     if is_stock and inputs.problem.dropout_rate:  # it drops other weights than we do
         return Measurement(milliseconds, scratch, None, None)
-    deviations = _deviations(run, inputs).values()
+    deviations = _deviations(run, inputs, tf32).values()
     error = float(np.max([deviation.error for deviation in deviations]))
     return Measurement(milliseconds, scratch, error, all(d.ok for d in deviations))
 
@@ -112,7 +113,7 @@ def _documents(batch: int, length: int, median: int) -> jax.Array:
     return jnp.asarray(ids - ids[:, :1], jnp.int32)
 
 
-def _time(call: Callable[[], Any]) -> float:
+def seconds_a_call(call: Callable[[], Any]) -> float:
     def seconds_each(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count - 1):
@@ -125,7 +126,7 @@ def _time(call: Callable[[], Any]) -> float:
     return statistics.median(seconds_each(count) for _ in range(_BATCHES))
 
 
-def _deviations(run: Callable[..., Any], inputs: Inputs) -> dict[str, oracle.Deviation]:
+def _deviations(run: Callable[..., Any], inputs: Inputs, tf32: bool) -> dict[str, oracle.Deviation]:
     """Only some queries of the first row and key head get a cotangent, so the oracle is small."""
     problem = inputs.problem
     sample = np.unique(np.linspace(0, problem.q_len - 1, _CHECKED_QUERIES).astype(int))
@@ -141,7 +142,7 @@ def _deviations(run: Callable[..., Any], inputs: Inputs) -> dict[str, oracle.Dev
     if problem.packed:
         q_ids, kv_ids = call["segment_ids"]
         call["segment_ids"] = q_ids[:1, sample], kv_ids[:1]
-    return oracle.compare(part_of(got), d_out, positions=sample, **call)
+    return oracle.compare(part_of(got), d_out, positions=sample, tf32=tf32, **call)
 
 
 def _ours(backend: AttentionBackend, problem: Problem, **call: Any) -> jax.Array:

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/hopper/backward/fused/share.cuh"
-#include "cuda/hopper/backward/unseen_keys.cuh"
+#include "cuda/hopper/clear_rows.cuh"
 
 namespace levattn::cuda::hopper::fused {
 

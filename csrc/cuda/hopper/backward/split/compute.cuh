@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/hopper/backward/split/layout.cuh"
-#include "cuda/hopper/backward/unseen_keys.cuh"
+#include "cuda/hopper/clear_rows.cuh"
 
 namespace levattn::cuda::hopper::split {
 

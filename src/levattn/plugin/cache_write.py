@@ -1,0 +1,50 @@
+"""Writes a step's keys and values to the cache in one scatter. Levanter loops over the tokens."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from levattn import settings
+from levattn.machines import detection
+from levattn.request import AttentionBackend
+
+_PARAMETERS = ["kv_pages", "t_pages", "t_slots", "new_k", "new_v", "K"]
+
+
+def route(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is `stock` unless one of our backends is requested."""
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if list(signature.parameters) != _PARAMETERS or not _is_ours():
+            return stock(*args, **kwargs)
+        return _write(*signature.bind(*args, **kwargs).args)
+
+    return routed
+
+
+def _is_ours() -> bool:
+    wanted = settings.current().request
+    if wanted is None or wanted.backends[0] is AttentionBackend.LEVANTER:
+        return False
+    return wanted.backends[0] is not AttentionBackend.AUTO or detection.current().platform != "tpu"
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(
+    cache: jax.Array,
+    pages: jax.Array,
+    slots: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    count: jax.Array,
+) -> jax.Array:
+    """Only the first `count` tokens are real."""
+    rows = jnp.stack([k, v], axis=2).reshape(len(k), *cache.shape[2:]).astype(cache.dtype)
+    pages = jnp.where(jnp.arange(len(k)) < count, pages, len(cache))
+    return cache.at[pages, slots].set(rows, mode="drop", wrap_negative_indices=False)
