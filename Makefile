@@ -20,9 +20,8 @@ CXX_SOURCES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE_SOURCES))
 # uv installs Levanter's 170 dependencies several times as fast as pip, but ignores pip.conf.
 PIP_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-# uv compiles no bytecode, and the tests import Levanter in many processes. A file stays in one
-# worker, as its tests share what they have compiled.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+# uv compiles no bytecode, and the tests import Levanter in many processes.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
 .PHONY: install demo test test-quick test-selection lint format
 
@@ -35,9 +34,8 @@ test: install
 	$(PYTEST)
 
 test-quick: install
-	$(PYTEST) -k "not (conformance and (reference or cudnn or not the_oracle)) and not plain_program" \
-		tests/backends/test_conformance.py tests/selection/test_choice.py tests/problem/test_merge.py \
-		tests/test_api.py tests/test_layers.py
+	$(PYTEST) --dist load -k "not conformance or (flash and the_oracle and not 256)" \
+		tests/backends/test_conformance.py tests/selection/test_choice.py tests/test_api.py
 
 test-selection: install
 	$(BIN)/python -m pytest tests/selection/test_choice.py

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import os
+import runpy
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -19,6 +21,10 @@ os.environ["XLA_FLAGS"] = (
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
     f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
 )
+
+_START_UP = Path(__file__).parent / "support/start_up"
+runpy.run_path(str(_START_UP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(_START_UP)]))
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -53,8 +59,16 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {cost}; runs only with --{name}")
 
 
+SHARE_THE_ORACLE = ("test_conformance", "test_cudnn", "test_flash_cpu")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        # Under `--dist loadgroup` a file stays in one worker, as its tests share what they compile.
+        group = "cases" if item.path.stem in SHARE_THE_ORACLE else item.path.stem
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group))
         for name, cost in ON_REQUEST.items():
             if item.get_closest_marker(name) and not config.getoption(name):
                 item.add_marker(pytest.mark.skip(reason=f"{cost}: pass --{name}"))

@@ -25,6 +25,7 @@ from support.cases import (
     assert_matches,
     both_passes,
     case,
+    checker_of,
     normal,
     patches,
     problem_of,
@@ -72,7 +73,7 @@ def changed(call, positions, *names):
 def test_matches_the_oracle(backend, name):
     call, d_out = CASES[name].draw()
     if not declines(backend, call):
-        assert_matches(both_passes(backend, call)(call, d_out), call, d_out)
+        checker_of(name)(both_passes(backend, call)(call, d_out))
 
 
 @pytest.mark.parametrize(

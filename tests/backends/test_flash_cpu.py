@@ -23,6 +23,8 @@ from support.cases import (
     assert_matches,
     both_passes,
     case,
+    checker,
+    checker_of,
     coins,
     documents,
     normal,
@@ -53,15 +55,16 @@ def every_build():
     module.use_cpu_instruction_set(os.environ.get("LEVATTN_CPU_KERNEL", ""))
 
 
-def assert_every_build_matches(every_build, drawn, **keywords):
+def assert_every_build_matches(every_build, drawn, check=None):
     call, d_out = drawn
-    for got in every_build(both_passes("flash", call, **keywords), call, d_out):
-        assert_matches(got, call, d_out)
+    check = check or checker(call, d_out)
+    for got in every_build(both_passes("flash", call), call, d_out):
+        check(got)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_build_conforms(every_build, name):
-    assert_every_build_matches(every_build, CASES[name].draw())
+    assert_every_build_matches(every_build, CASES[name].draw(), checker_of(name))
 
 
 @settings(

@@ -109,6 +109,15 @@ def test_the_engines_clones_still_lose_a_prompts_full_pages(sample):
     assert gaps[[0, 1, 4]].max() < GAP and gaps[[2, 3]].min() > 1
 
 
+def test_the_harness_finds_the_axis_mapping_for_its_engine():
+    from levanter.eval_harness import LevanterHarnessLM
+
+    levattn.enable("auto")
+    harness = object.__new__(LevanterHarnessLM)
+    harness.axis_resources = {"batch": "data"}
+    assert harness.compute_axis_resources == {"batch": "data"}
+
+
 def named_call():
     arrays = tables([1, 6], [11, 9], 4, (3, 4))
     return (

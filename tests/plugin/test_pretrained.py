@@ -56,11 +56,10 @@ def sample(root, config):
 def test_greedy_sampling_gives_stocks_tokens(tmp_path):
     config = load_config(CONFIGS / "sample_smollm2.yaml") | {"temperature": 0.0}
     config["trainer"]["mp"] = "f32"
-    config["engine"]["compute_dtype"] = "float32"
     ours, log = sample(tmp_path, config)
     del config["attention_backend"]
     stock, stock_log = sample(tmp_path, config)
 
-    assert log.count("using flash for paged float32") == 2 and "levattn:" not in stock_log
+    assert "using flash for paged float32 q[8,9,64]" in log and "levattn:" not in stock_log
     assert len(ours) == 3 and ours == stock
     assert "Paris" in log

@@ -1,5 +1,6 @@
 """The calls that every backend must either get right or decline, and how to judge them."""
 
+import functools
 from dataclasses import dataclass, field
 
 import jax
@@ -146,14 +147,30 @@ def both_passes(backend, call, transform=lambda attend: attend):
     return run
 
 
-def assert_matches(got, call, d_out):
+def checker(call, d_out):
+    """A function that asserts that results are right."""
     tf32 = call.get("precision") == "default" and jax.default_backend() == "gpu"
     call = {name: x for name, x in call.items() if name not in ("deterministic", "precision")}
-    deviations = oracle.compare(got, d_out, tf32=tf32, **call)
-    wrong = {name: str(deviation) for name, deviation in deviations.items() if not deviation.ok}
-    assert not wrong, wrong
-    for name, result in got.items():
-        assert result.dtype == (call | {"out": call["q"], "lse": np.float32(0)})[name].dtype, name
+    deviations = oracle.judge(d_out, tf32=tf32, **call)
+    like = call | {"out": call["q"], "lse": np.float32(0)}
+
+    def check(got):
+        wrong = {name: str(found) for name, found in deviations(got).items() if not found.ok}
+        assert not wrong, wrong
+        for name, result in got.items():
+            assert result.dtype == like[name].dtype, name
+
+    return check
+
+
+def assert_matches(got, call, d_out):
+    checker(call, d_out)(got)
+
+
+@functools.cache
+def checker_of(name):
+    """For one of `CASES`. The oracle takes longer than most backends, so they share its results."""
+    return checker(*CASES[name].draw())
 
 
 PACKED = documents(2, 200, 30)

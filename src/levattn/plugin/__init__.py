@@ -1,6 +1,7 @@
 """All that knows Levanter. Importing this package does not import Levanter; its modules do."""
 
 from _levattn_hook import after_import
+from levattn.plugin import harness
 
 
 def activate() -> None:
@@ -8,6 +9,8 @@ def activate() -> None:
     after_import("levanter.layers.attention", _route_named)
     after_import("levanter.grug.attention", _route_grug)
     after_import("levanter.layers.kv_cache", _route_cache_write)
+    after_import("levanter.eval_harness", harness.mend)
+    harness.mend()  # it may be the main program
 
 
 def _route_named() -> None:

@@ -3,7 +3,7 @@
 It shares no code with the backends, and it compiles nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,13 @@ class Deviation:
 
 
 def compare(got: Results, d_out: Any, *, tf32: bool = False, **call: Any) -> dict[str, Deviation]:
-    """Judges a backend's results for `call`, the keywords of `evaluate`.
+    return judge(d_out, tf32=tf32, **call)(got)
+
+
+def judge(
+    d_out: Any, *, tf32: bool = False, **call: Any
+) -> Callable[[Results], dict[str, Deviation]]:
+    """A function that judges a backend's results for `call`, the keywords of `evaluate`.
 
     A backend may err twice as much as attention computed plainly in the inputs' dtype (three times
     with a soft cap), plus the rounding of the result and the noise of float32 sums. With `tf32`,
@@ -40,19 +46,19 @@ def compare(got: Results, d_out: Any, *, tf32: bool = False, **call: Any) -> dic
     """
     exact, plain = evaluate(d_out, **call), evaluate(d_out, rounded=True, tf32=tf32, **call)
     factor = 2 if call.get("soft_cap") is None else 3
-    deviations = {}
+    allowed = {}
     for name, expected in exact.items():
-        result = np.asarray(got[name]).astype(expected.dtype)
-        if result.shape != expected.shape:
-            raise ValueError(f"{name} has the shape {result.shape}, not {expected.shape}.")
         dtype = np.dtype(np.float32) if name == "lse" else call["q"].dtype
         largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
         floor = float(jnp.finfo(dtype).eps) / 2 * largest + 2e-5 * max(largest, 1)
-        deviations[name] = Deviation(
-            error=_distance(result, expected),
-            allowed=float(factor * _distance(plain[name], expected) + floor),
-        )
-    return deviations
+        allowed[name] = float(factor * _distance(plain[name], expected) + floor)
+
+    def deviation(name: str, result: np.ndarray) -> Deviation:
+        if result.shape != exact[name].shape:
+            raise ValueError(f"{name} has the shape {result.shape}, not {exact[name].shape}.")
+        return Deviation(_distance(result.astype(exact[name].dtype), exact[name]), allowed[name])
+
+    return lambda got: {name: deviation(name, np.asarray(got[name])) for name in exact}
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:

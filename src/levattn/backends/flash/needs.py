@@ -25,10 +25,9 @@ def _cpu(machine: Environment) -> Iterator[Objection]:
 
 
 def _gpu(machine: Environment) -> Iterator[Objection]:
-    yield from limits.nvidia_gpu(machine)
-    if machine.platform != "cuda":
+    if unfit := [*limits.nvidia_gpu(machine), *limits.ampere_or_later(machine)]:
+        yield from unfit
         return  # rebuilding would not help
-    yield from limits.ampere_or_later(machine)
     wanted = machine.gpu_kernel
     if wanted not in ("", "auto", *(family.name for family in families.GPU)):
         yield Objection(f"LEVATTN_GPU_KERNEL is {wanted!r}", "set it to auto, ampere or hopper")

@@ -1,0 +1,6 @@
+"""For the suite's processes. JAX and Levanter make so many objects that Python would spend a fifth
+of its time looking for garbage."""
+
+import gc
+
+gc.set_threshold(200_000, 50, 100)
