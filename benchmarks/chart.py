@@ -22,13 +22,18 @@ BARS = {
 def draw(report: dict, target: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "levattn", "font.size": 9}
     figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-    workloads, width = {name: report["workloads"][name] for name in WORKLOADS}, 0.8 / len(BARS)
+    workloads, width = (
+        {n: w for n, w in report["workloads"].items() if n in WORKLOADS},
+        0.8 / len(BARS),
+    )
     for index, (name, (label, colour)) in enumerate(BARS.items()):
         rates = {
             place + (index + 0.5) * width - 0.4: w["flops"] / w["contenders"][name]["ms"] / 1e9
             for place, w in enumerate(workloads.values())
             if name in w["contenders"]
         }
+        if not rates:
+            continue
         bars = axes.bar(list(rates), list(rates.values()), width, label=label, color=colour)
         axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
     axes.set_xticks(range(len(workloads)), [name.replace("-", "\n", 1) for name in workloads])

@@ -172,7 +172,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
 
 
-@pytest.mark.parametrize("name", ["large-logits", "everything-128-float16"])
+@pytest.mark.parametrize("name", ["large-logits", "packed-one-token-each", "float16-window-packed"])
 def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
     call, d_out = CASES[name].draw()
     assert_matches(both_passes("reference", call)(call, d_out), call, d_out)

@@ -18,6 +18,7 @@ pytest.importorskip("levanter")
 
 import draccus
 import levanter.config
+from levanter.main.sample_lm import SampleLmConfig
 from levanter.main.train_lm import TrainLmConfig
 from levanter.models.gpt2 import Gpt2Config
 from levanter.models.modernbert import ModernBertConfig
@@ -204,7 +205,8 @@ def test_every_main_takes_the_key(parse, name):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_parse(path):
-    config = plugin.parse(TrainLmConfig, path, [])
+    kind = SampleLmConfig if path.stem.startswith("sample") else TrainLmConfig
+    config = plugin.parse(kind, path, [])
     assert config.attention_backend == "auto"
     if path.stem in ("llama_900m_saved_attention", "long_context"):
         saved = config.model.gradient_checkpointing.save_block_internals

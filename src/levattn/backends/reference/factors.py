@@ -34,3 +34,22 @@ def in_float16(x: jax.Array) -> Scaled:
 
     values = x.astype(jnp.float32) * two_to(-exponents)[..., None]
     return Scaled(values.astype(jnp.float16), two_to(exponents))
+
+
+def with_difference(a: jax.Array, b: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two bfloat16 arrays whose product over the last axis is a . b - c, for one c a row of a.
+
+    The two terms may cancel, so only their difference may be rounded.
+    """
+    size = a.shape[-1]
+    added = (0, 3 + -(size + 3) % 8)
+    # XLA runs padding and selections faster than a concatenation.
+    a, b = (
+        jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), added], constant_values=fill)
+        for x, fill in ((a, 0), (b, 1))
+    )
+    column = lax.broadcasted_iota(jnp.int32, a.shape, a.ndim - 1) - size
+    for index in range(3):  # bfloat16 holds a third of float32's mantissa
+        part = lax.reduce_precision(c, exponent_bits=8, mantissa_bits=7)
+        a, c = jnp.where(column == index, -part.astype(a.dtype)[..., None], a), c - part
+    return a, b

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from levattn.backends.contract import Saved
-from levattn.backends.reference.factors import Scaled
-from levattn.backends.reference.tiling import SUM_OVER_KEYS, SUM_OVER_ROWS, Tiling
+from levattn.backends.reference.factors import Scaled, with_difference
+from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, SUM_OVER_ROWS, Tiling
 from levattn.machines.environment import Environment
 from levattn.problem import Problem
 from levattn.problem.operands import Gradients, Operands
@@ -87,7 +87,8 @@ class _Block(NamedTuple):
     q: jax.Array
     scaled_q: Scaled
     d_out: jax.Array
-    scaled_d_out: Scaled
+    left: jax.Array
+    """The factor that meets the values."""
     delta: jax.Array
     stats: Stats
 
@@ -107,15 +108,21 @@ def backward(
     if cotangent.lse is not None:
         delta -= cotangent.lse.astype(tiles.wide)
     delta, d_out = tiles.split_queries(delta), tiles.split_queries(cotangent.out)
-    scaled_d_out, scaled_v = tiles.scaled(d_out), tiles.scaled(tiles.v)
+
+    # Tiles are bound by memory. If the product takes delta off, its result needs only 16 bits.
+    folds_delta = tiles.factor == jnp.bfloat16 and not problem.dropout_rate
+    left, right = with_difference(d_out, tiles.v, delta) if folds_delta else (d_out, tiles.v)
     # In a call that is one tile, XLA would otherwise keep the forward pass's scores until now.
-    scaled_q, scaled_d_out = lax.optimization_barrier((tiles.scaled_q, scaled_d_out))
+    scaled_q, left = lax.optimization_barrier((tiles.scaled_q, left))
 
     def add_tile(block: _Block, i: jax.Array, j: jax.Array, sums: Gradients) -> Gradients:
         scores = tiles.scores(block.scaled_q, i, j)
         weights = block.stats.weights(jnp.where(tiles.visible(i, j), scores, -jnp.inf))
-        d_weights = tiles.dots(block.scaled_d_out, scaled_v.block(j))
-        d_logits = tiles.drop(d_weights, i, j) * gain - block.delta[..., None]
+        if folds_delta:
+            d_logits = jnp.einsum(ROWS_BY_KEYS, block.left, right[j]).astype(tiles.wide)
+        else:
+            d_weights = tiles.product(ROWS_BY_KEYS, block.left, right[j])
+            d_logits = tiles.drop(d_weights, i, j) * gain - block.delta[..., None]
         d_scores = tiles.through_cap(weights * d_logits, scores)
         dv = tiles.product(SUM_OVER_ROWS, tiles.drop(weights, i, j), block.d_out)
         sums = sums | {
@@ -135,8 +142,7 @@ def backward(
 
     def query_block(sums: Gradients, i: jax.Array) -> tuple[Gradients, jax.Array]:
         start = sums | {"q": tiles.zeros(tiles.q.shape[1:])}
-        factors = tiles.q[i], scaled_q.block(i), d_out[i], scaled_d_out.block(i)
-        block = _Block(*factors, delta[i], stats.block(i))
+        block = _Block(tiles.q[i], scaled_q.block(i), d_out[i], left[i], delta[i], stats.block(i))
         sums = tiles.fold_keys(i, functools.partial(add_tile, block, i), start)
         dq = sums.pop("q")
         return sums, (dq * problem.scale).astype(problem.dtype)

@@ -92,8 +92,8 @@ class Tiling:
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
         # A log-sum-exp is for merging, and keeps the full precision of the scores.
-        self._narrow = self.factor.itemsize == 2 and not problem.return_lse
-        self.scaled_q, self._scaled_k = self.scaled(self.q), self.scaled(self.k)
+        narrow = self.factor.itemsize == 2 and not problem.return_lse
+        self.scaled_q, self._scaled_k = map(in_float16 if narrow else Scaled, (self.q, self.k))
         self.bias = None if operands.bias is None else self.pad_dense(operands.bias)
         self.slopes = None if operands.slopes is None else self.per_head(operands.slopes)
         self.sinks = None if operands.sinks is None else self.per_head(operands.sinks)
@@ -159,21 +159,10 @@ class Tiling:
         precision = self.problem.precision
         return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=self.wide)
 
-    def scaled(self, blocks: jax.Array) -> Scaled:
-        """A factor for `dots`."""
-        return in_float16(blocks) if self._narrow else Scaled(blocks)
-
-    def dots(self, rows: Scaled, keys: Scaled) -> jax.Array:
-        """A tile: of each query's row with each key's."""
-        if rows.gains is None or keys.gains is None:
-            return self.product(ROWS_BY_KEYS, rows.values, keys.values)
-        narrow = jnp.einsum(ROWS_BY_KEYS, rows.values, keys.values)
-        return narrow.astype(self.wide) * keys.gains[:, :, None, None] * rows.gains[..., None]
-
     def scores(self, q: Scaled, i: jax.Array, j: jax.Array) -> jax.Array:
         """Scaled, biased and capped, but not masked. `q` is block i, sliced once for its tiles."""
         problem = self.problem
-        scores = self.dots(q, self._scaled_k.block(j)) * problem.scale
+        scores = self._dots(q, self._scaled_k.block(j)) * problem.scale
         if self.slopes is not None:
             scores -= self.slopes[..., None] * self.distances(i, j)
         if self.bias is not None:
@@ -237,6 +226,12 @@ class Tiling:
             return x
         positions = self.rows.positions(i), self.columns.positions(j)
         return jnp.where(dropout.keep(self._seeds, *positions, self.problem.dropout_rate), x, 0)
+
+    def _dots(self, rows: Scaled, keys: Scaled) -> jax.Array:
+        if rows.gains is None or keys.gains is None:
+            return self.product(ROWS_BY_KEYS, rows.values, keys.values)
+        narrow = jnp.einsum(ROWS_BY_KEYS, rows.values, keys.values)
+        return narrow.astype(self.wide) * keys.gains[:, :, None, None] * rows.gains[..., None]
 
     def _group(self, x: jax.Array) -> jax.Array:
         """Splits axis 1, the query heads or 1, into (kv_heads, group)."""
