@@ -22,6 +22,8 @@ def start() -> None:
     """Give Levanter's configs our keys when it is imported, unless the off switch is set."""
     if os.environ.get(OFF_SWITCH, "").strip().lower() in ("", "0", "false", "no", "off"):
         after_import("levanter.config", _add_config_keys)
+        if os.environ.get("LEVATTN_BACKEND"):  # a program may parse no config
+            after_import("levanter", _route)
 
 
 def after_import(name: str, callback: "Callable[[], None]") -> None:
@@ -44,6 +46,14 @@ def _add_config_keys() -> None:
             f"Fix: reinstall levattn, or set {OFF_SWITCH}=1 to run without it",
             file=sys.stderr,
         )
+
+
+def _route() -> None:
+    from levattn import plugin
+    from levattn.selection import agreement
+
+    plugin.activate()
+    agreement.join()
 
 
 class _Watch:

@@ -26,6 +26,8 @@ _START_UP = Path(__file__).parent / "support/start_up"
 runpy.run_path(str(_START_UP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(_START_UP)]))
 
+os.environ.pop(settings.VARIABLE, None)
+
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -83,7 +85,7 @@ def clean_slate():
     """No test sees what another has enabled or logged."""
     decision_log.reset()
     yield
-    settings.replace(settings.Settings())
+    settings.replace(None)
     decision_log.reset()
 
 

@@ -11,7 +11,7 @@ PACKAGE = Path(levattn.__file__).parent
 LAYERS = [
     ("__init__", "__main__", "demo", "launch"),
     ("cli",),
-    ("plugin",),
+    ("plugin", "adapters"),
     ("api", "decision_log", "nvidia"),
     ("selection", "sharding"),
     ("backends",),
@@ -21,7 +21,7 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 UPWARD = {("api", "plugin")}
-"""`enable` loads the plugin when it is called."""
+"""`enable` and `configure` load the plugin when they are called."""
 
 
 def imported_parts(path):

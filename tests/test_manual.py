@@ -47,8 +47,15 @@ def test_yaml_examples_parse(text, tmp_path):
     assert parse(kind, tmp_path / "run.yaml", []).attention_backend in ("auto", ["flash", "cudnn"])
 
 
-@pytest.mark.parametrize("code", examples("python", [README, ROOT / "docs/scaling.md"]))
+@pytest.mark.parametrize(
+    "code",
+    examples(
+        "python", [README, *(ROOT / f"docs/{name}.md" for name in ("scaling", "configuration"))]
+    ),
+)
 def test_python_examples_hold(code, devices):
+    if "levanter" in code:
+        pytest.importorskip("levanter")
     assert "assert " in code
     exec(code, {})
 
@@ -70,7 +77,7 @@ def test_commands_name_what_exists(page):
     text = page.read_text()
     targets = re.findall(r"^([\w-]+):(?!=)", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)) <= set(targets)
-    paths = re.findall(r"\b(?:benchmarks|configs|csrc|scripts|tests)/[\w./-]*\w", text)
+    paths = re.findall(r"\b(?:benchmarks|configs|examples|csrc|scripts|tests)/[\w./-]*\w", text)
     assert [path for path in paths if not (ROOT / path).exists()] == []
     modules = re.findall(r"python -m (levattn[\w.]*)", text)
     assert [name for name in modules if not importlib.util.find_spec(name)] == []

@@ -9,7 +9,9 @@ import sys
 
 TYPE_CHECKING = False  # type checkers know the name, and importing `typing` slows start-up
 if TYPE_CHECKING:
-    from levattn.api import attention, enable, paged_attention
+    from levattn.adapters.flax import flax_attention
+    from levattn.adapters.jax_nn import dot_product_attention
+    from levattn.api import attention, configure, enable, paged_attention
     from levattn.problem.result import merge
     from levattn.request import AttentionBackend
     from levattn.selection import BackendUnavailableError
@@ -18,7 +20,10 @@ __all__ = [
     "AttentionBackend",
     "BackendUnavailableError",
     "attention",
+    "configure",
+    "dot_product_attention",
     "enable",
+    "flax_attention",
     "merge",
     "paged_attention",
 ]
@@ -27,7 +32,10 @@ _HOMES = {
     "AttentionBackend": "levattn.request",
     "BackendUnavailableError": "levattn.selection",
     "attention": "levattn.api",
+    "configure": "levattn.api",
+    "dot_product_attention": "levattn.adapters.jax_nn",
     "enable": "levattn.api",
+    "flax_attention": "levattn.adapters.flax",
     "paged_attention": "levattn.api",
     "merge": "levattn.problem.result",
 }
@@ -39,6 +47,8 @@ if hasattr(sys.modules.get("jax"), "make_user_context"):
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'levattn' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,5 +1,6 @@
 """The public functions."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -25,11 +26,32 @@ def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> Non
     """
     from levattn import plugin  # only those who call `enable` need it
 
-    if not isinstance(deterministic, bool):
-        raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
-    settings.replace(settings.Settings(request.parse(backend), deterministic))
+    settings.replace(_settings(backend, deterministic))
     plugin.activate()
     agreement.join()
+
+
+def configure[Config](
+    config: Config, backend: RequestLike = "auto", *, deterministic: bool = False
+) -> Config:
+    """A copy of a Levanter config that carries the two keys, as if it had been read from YAML.
+
+    They go with it through pickle and `dataclasses.replace`, and take effect wherever it is run.
+    """
+    from levattn.plugin import carrier
+
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        raise TypeError(f"config must be a config such as TrainLmConfig(...), got {config!r}.")
+    copy = carrier.with_keys(config, _settings(backend, deterministic))
+    if not carrier.is_enabled_by_a_call():
+        carrier.adopt(copy)
+    return copy
+
+
+def _settings(backend: RequestLike, deterministic: bool) -> settings.Settings:
+    if not isinstance(deterministic, bool):
+        raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
+    return settings.Settings(request.parse(backend), deterministic)
 
 
 def attention(
@@ -120,7 +142,7 @@ def attention(
         return_lse=return_lse,
     )
     cut = sharding.cut_for(problem, operands, spec)
-    runner = dispatch.decide(cut.local, detection.holding(operands.q), backend)
+    runner = dispatch.decide(cut.local, detection.holding(operands.q), backend, waste=cut.waste)
     result = sharding.run(runner, cut, operands)
     return tuple(result) if problem.return_lse else result.out
 

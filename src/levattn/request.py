@@ -18,6 +18,18 @@ class AttentionBackend(enum.StrEnum):
     LEVANTER = "levanter"
     """Levanter's own dispatch, untouched."""
 
+    def __eq__(self, other: object) -> bool:
+        # Levanter compares a model's `attn_backend` with each of its own, and runs its loop if none
+        # is equal. This is the one sign of that mistake, in a process that has enabled nothing.
+        if isinstance(other, enum.Enum) and type(other).__module__ == "levanter.layers.attention":
+            raise TypeError(
+                f"attn_backend takes Levanter's own backends, got levattn's {self.value!r}. "
+                f'Fix: leave it unset, and use levattn.configure(config, "{self.value}")'
+            )
+        return str.__eq__(self, other)
+
+    __hash__ = str.__hash__
+
     @property
     def fused(self) -> bool:
         """A compiled kernel: its install can break, so it is probed before its first use."""

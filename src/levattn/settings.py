@@ -1,13 +1,17 @@
 """What `levattn.enable` set. It is part of every jit cache key: a plain global would leave cached
 traces stale."""
 
+import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import jax
 
-from levattn.request import Request
+from levattn.request import Request, parse
+
+VARIABLE = "LEVATTN_BACKEND"
 
 _enabled = jax.make_user_context(None)
 
@@ -24,11 +28,24 @@ class Settings:
 
 
 def current() -> Settings:
-    return _enabled.value or Settings()
+    return enabled() or Settings(_from_environment(os.environ.get(VARIABLE, "")))
 
 
-def replace(new: Settings) -> None:
-    """For every thread, from now on."""
+def enabled() -> Settings | None:
+    """What a key or a call has set, which outranks the environment."""
+    return _enabled.value
+
+
+@functools.cache
+def _from_environment(text: str) -> Request | None:
+    try:
+        return parse(text.strip("\"' ")) if text.strip("\"' ") else None
+    except ValueError as error:
+        raise ValueError(f"{VARIABLE}: {error}") from None
+
+
+def replace(new: Settings | None) -> None:
+    """For every thread, from now on. None leaves it to the environment."""
     _enabled.set_global(new)
 
 

@@ -35,7 +35,7 @@ def command(tmp_path, capsys, monkeypatch):
         return status, printed.err if status == 2 else printed.out
 
     yield run
-    settings.replace(settings.Settings())
+    settings.replace(None)
 
 
 def calls(command, *arguments, **keys):
@@ -170,3 +170,34 @@ def test_a_sampling_config_is_explained_and_timed(command):
         assert call["backends"]["flash"]["within_tolerance"]
         assert call["backends"]["levanter"]["milliseconds"] > 0
         assert call["backends"]["cudnn"] == {"declined": ["has no paged attention"]}
+
+
+def test_an_evaluation_config_is_recognised_and_explained(command):
+    keys = {"max_eval_length": 1024, "trainer": {"per_device_eval_parallelism": 3}}
+    status, output = command("explain", "--device", "gh200", **keys)
+    assert status == 2 and "Fix: pass --main eval_lm" in output
+    assert calls(command, "--device", "gh200", "--main", "eval_lm", **keys) == [
+        ("flash", "bfloat16 q[3,1024,64,128] kv_heads=8 causal packed")
+    ]
+
+
+def test_a_lora_config_gets_its_checkpoints_shape(command, tmp_path):
+    shape = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
+    keys = {"model": None, "initialize_from_hf": str(tmp_path), "train_seq_len": 256}
+    status, output = command("explain", "--device", "l40s", **keys)
+    assert status == 2 and "Fix: pass --main lora_lm" in output
+    assert calls(command, "--device", "l40s", "--main", "lora_lm", **keys) == [
+        ("flash", "bfloat16 q[2,256,6,16] kv_heads=2 causal packed")
+    ]
+
+
+def test_repeated_work_is_pointed_out(command):
+    model = LLAMA_70B | {"hidden_dim": 3584, "num_heads": 28, "num_kv_heads": 4}
+    _, output = command(
+        "explain", "--device", "h100", model=model, trainer={"mesh": {"axes": {"model": 8}}}
+    )
+    assert (
+        "8 devices repeat the same work, as the axis 'model' of 8 does not divide the heads, 28"
+        in output
+    )

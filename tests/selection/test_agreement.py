@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from levattn import request
+from levattn.backends.flash import families
 from levattn.machines import MACHINES
 from levattn.machines.environment import Environment
 from levattn.machines.native import LoadFailure
@@ -65,6 +66,35 @@ def test_an_objection_that_all_share_names_no_rank():
 def test_a_report_arrives_as_it_was_sent(machine):
     arrived = Environment.from_json(machine.to_json())
     assert (arrived, hash(arrived)) == (machine, hash(machine))
+
+
+@pytest.mark.parametrize(
+    "odd", [replace(H100, build=replace(H100.build, architectures=("80",))), MACHINES["a100"]]
+)
+def test_all_ranks_take_one_family_of_kernels(odd):
+    decision = agreed([H100, odd])
+    assert (
+        decision.backend == "flash"
+        and families.of(agreement.with_common_kernels(H100, decision)) is families.AMPERE
+    )
+    assert families.of(agreed([H100, MACHINES["h200"]]).environment) is families.HOPPER
+
+
+def test_ranks_that_ask_for_different_backends_are_named():
+    agreement.check_requests({0: "auto", 1: "auto"})
+    with pytest.raises(ValueError, match=r"ranks 0, 2 for auto, and rank 1 for flash\. Fix"):
+        agreement.check_requests({0: "auto", 1: "flash", 2: "auto"})
+
+
+@pytest.mark.parametrize(("visible", "ranks"), [("2,5,7", 3), ("GPU-1f", 1), ("", 0)])
+def test_one_node_starts_a_rank_for_each_visible_gpu(visible, ranks):
+    script = Path(__file__).parents[2] / "configs/launch/one_node.sh"
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible, "PYTHON": "echo"}
+    done = subprocess.run([script, "run.yaml"], env=variables, capture_output=True, text=True)
+    assert done.stdout.count(f"num_processes {ranks} ") == ranks
+    assert (done.returncode, "no GPU is visible" in done.stderr) == (
+        (0, False) if ranks else (2, True)
+    )
 
 
 def test_two_real_processes():

@@ -8,6 +8,7 @@ from jax._src import xla_bridge
 from jax.experimental import multihost_utils
 
 import levattn
+from levattn.selection import agreement
 
 rank, address = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
 if rank == 1:
@@ -16,6 +17,7 @@ if rank == 1:
 levattn.enable("auto")
 assert not xla_bridge.backends_are_initialized()
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+agreement._publish.__wrapped__()  # as after a restart
 
 
 def attend(length, backend=None):

@@ -354,3 +354,24 @@ def test_one_device_traces_the_same_program_as_no_mesh():
 def test_a_bad_spec_is_named(devices, spec, message):
     with jax.set_mesh(make_mesh(devices, data=4)), pytest.raises(ValueError, match=message):
         levattn.attention(**arrays()[0], spec=spec)
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "spec", "reason"),
+    [
+        ({"data": 4}, (6, 8, 4), None, "'data' of 4 does not divide the batch, 6"),
+        ({"model": 4}, (4, 8, 6), None, "'model' of 4 does not divide the heads, 6"),
+        ({"tp": 2, "seq": 2}, (1, 8, 4), None, "'seq' of 2 does not divide the batch, 1"),
+        ({"tp": 4}, (4, 8, 4), jax.P(), "'tp' of 4 splits none of q's axes"),
+        ({"tp": 2, "seq": 2}, (1, 8, 4), jax.P(None, "seq", "tp"), None),
+    ],
+)
+def test_repeated_work_is_a_warning_with_the_fix(devices, caplog, axes, shape, spec, reason):
+    q = jax.ShapeDtypeStruct((*shape, 8), "float32")
+    with jax.set_mesh(make_mesh(devices, **axes)):
+        jax.eval_shape(lambda q: levattn.attention(q, q, q, spec=spec), q)
+    (record,) = [record for record in caplog.records if record.name == "levattn"]
+    assert record.levelname == ("WARNING" if reason else "INFO")
+    if reason:
+        assert "4 devices repeat the same work" in record.message
+        assert reason in record.message and "`spec`" in record.message

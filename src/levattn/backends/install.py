@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from levattn.backends.limits import AMPERE
+from levattn.backends.limits import AMPERE, USE_NEWER_GPU
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build, LoadFailure
 from levattn.objection import Objection
@@ -74,10 +74,8 @@ def _gpu_code(build: Build, environment: Environment) -> Iterator[Objection]:
         f"built for {built} with CUDA {build.toolkit}, "
         f"run on {environment.device} with {driver or 'an unknown driver'}"
     )
-    if capability and capability < AMPERE:
-        return  # no build would serve it, and the backend says so
     if capability and not any(_runs_on(name, capability) for name in build.architectures):
-        fix = _rebuild_for(capability)
+        fix = _rebuild_for(capability) if capability >= AMPERE else USE_NEWER_GPU
         yield Objection(f"the compiled module was not built for this GPU: {facts}", fix)
     if driver is None or driver.cuda is None:
         return

@@ -6,6 +6,10 @@ import sys
 from collections.abc import Sequence
 
 OUR_BACKENDS = ("flash", "cudnn", "reference")
+MAINS = (
+    *("train_lm", "train_dpo", "train_asr", "lora_lm", "lora_dpo"),
+    *("eval_lm", "viz_logprobs", "sample_lm"),
+)
 
 _OVERRIDES = "Any other option overrides the config, as in Levanter: --model.num_heads 16."
 
@@ -58,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--device",
         type=_name,
-        help="answer for this hardware: v100, t4, a100, l4, h100, h200, b200, rtx5090, tpu or cpu",
+        help="answer for this hardware: v100, t4, a100, l4, l40s, rtx4090, h100, h200, gh200, "
+        "b200, gb200, rtx5090, tpu or cpu",
     )
     _add_run_options(explain)
 
@@ -96,9 +101,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--main",
-        default="train_lm",
-        choices=("train_lm", "train_dpo", "train_asr", "sample_lm"),
-        help="the Levanter program that the config is for (default: %(default)s)",
+        choices=MAINS,
+        help="the Levanter program that the config is for (default: train_lm)",
     )
 
 

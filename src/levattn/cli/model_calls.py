@@ -2,12 +2,8 @@
 
 import argparse
 import functools
-import importlib
 import math
-import typing
-import urllib.parse
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 import levattn
 from levattn import settings
-from levattn.cli import UsageError
+from levattn.cli import UsageError, configs
 from levattn.machines.environment import Environment
 from levattn.objection import quote
 from levattn.selection import Decision, dispatch
@@ -44,14 +40,14 @@ class Run:
 
 def trace(options: argparse.Namespace, machine: Environment | None = None) -> Run:
     """The run of `options.config` on `machine`, or on this one."""
-    config = _parse(options)
-    before = settings.current()
-    if before.request is None:
+    config = configs.read(options)
+    before, has_key = settings.enabled(), settings.current().request is not None
+    if not has_key:
         levattn.enable("auto")
     try:
-        model = _model_config(config)
+        model = configs.model_of(config)
         mesh = _mesh(config.trainer, options.devices, 1 if machine else jax.device_count())
-        microbatch = None if options.main == "sample_lm" else _microbatch(config.trainer, mesh)
+        microbatch = None if options.main == "sample_lm" else _microbatch(config, mesh)
         with dispatch.rehearse(machine) as decisions:
             if microbatch is None:
                 _trace_engine(config, model, mesh)
@@ -62,47 +58,7 @@ def trace(options: argparse.Namespace, machine: Environment | None = None) -> Ru
     finally:
         settings.replace(before)
     distinct = list(dict.fromkeys(decisions))
-    return Run(before.request is not None, dict(mesh.shape), microbatch, distinct)
-
-
-def _parse(options: argparse.Namespace) -> Any:
-    if not urllib.parse.urlparse(options.config).scheme:
-        path = Path(options.config)
-        if not path.is_file():
-            raise UsageError(f"there is no config file {options.config}")
-        if not path.read_bytes().strip():  # draccus would fail with a bare AttributeError
-            raise UsageError(f"{options.config} is empty. Fix: name a Levanter config")
-    import levanter.config
-
-    from levattn.plugin import config as config_keys
-
-    config_keys.install()  # the start-up hook may be off
-    program = importlib.import_module(f"levanter.main.{options.main}")
-
-    def keep(config: Any) -> Any:
-        return config
-
-    keep.__annotations__["config"] = typing.get_type_hints(program.main)["config"]
-    try:
-        return levanter.config.main(keep, args=["--config", options.config, *options.overrides])()
-    except Exception as error:  # YAML, draccus and each config class have their own
-        cause = f" ({quote(error.__cause__)})" if error.__cause__ else ""
-        raise UsageError(f"cannot read {options.config}: {quote(error)}{cause}") from error
-
-
-def _model_config(config: Any) -> Any:
-    named = getattr(config, "hf_checkpoint", None)
-    if getattr(config, "initialize_from_hf", False) and config.use_hf_model_config:
-        given = config.initialize_from_hf
-        named = given if isinstance(given, str) else config.model.reference_checkpoint
-    if named is None:
-        return config.model
-    from levanter.compat.hf_checkpoints import RepoRef
-    from transformers import AutoConfig
-
-    source = RepoRef.from_string(named) if isinstance(named, str) else named
-    found = AutoConfig.from_pretrained(source.model_name_or_path, revision=source.revision)
-    return config.model.from_hf_config(found)
+    return Run(has_key, dict(mesh.shape), microbatch, distinct)
 
 
 def _mesh(trainer: Any, asked: int | None, available: int) -> AbstractMesh:
@@ -118,9 +74,16 @@ def _mesh(trainer: Any, asked: int | None, available: int) -> AbstractMesh:
     return AbstractMesh(tuple(shape.values()), tuple(shape), (kind,) * len(shape))
 
 
-def _microbatch(trainer: Any, mesh: AbstractMesh) -> int:
+def _evaluates(config: Any) -> bool:
+    return hasattr(config, "max_eval_length")
+
+
+def _microbatch(config: Any, mesh: AbstractMesh) -> int:
+    trainer = config.trainer
     axes = trainer.compute_axis_mapping[trainer.batch_axis_name]
     shards = math.prod(mesh.shape.get(a, 1) for a in ([axes] if isinstance(axes, str) else axes))
+    if _evaluates(config) and trainer.per_device_eval_parallelism > 0:
+        return trainer.per_device_eval_parallelism * shards
     if trainer.per_device_parallelism > 0:
         return trainer.per_device_parallelism * shards
     sizes = trainer.train_batch_size
@@ -141,7 +104,11 @@ def _trace_model(config: Any, model_config: Any, mesh: AbstractMesh, microbatch:
 
     trainer, speech = config.trainer, isinstance(model_config, ASRConfig)
     batch, positions = hax.Axis(trainer.batch_axis_name, microbatch), model_config.max_Pos
-    if config.train_seq_len is not None and not speech:
+    if _evaluates(config):
+        positions = positions.resize(config.max_eval_length)
+    elif not hasattr(config, "model"):  # lora_lm takes any length
+        positions = positions.resize(config.train_seq_len)
+    elif config.train_seq_len is not None and not speech:
         if not 0 < config.train_seq_len <= positions.size:
             raise UsageError(
                 f"train_seq_len must be from 1 to model.max_seq_len ({positions.size}), "
@@ -153,7 +120,7 @@ def _trace_model(config: Any, model_config: Any, mesh: AbstractMesh, microbatch:
         key = jax.random.PRNGKey(0)
         build = model_config.build_asr if speech else model_config.build
         model = build(hax.Axis("vocab", _VOCABULARY), key=key)
-        model = inference_mode(trainer.mp.cast_to_compute(model), False)
+        model = inference_mode(trainer.mp.cast_to_compute(model), _evaluates(config))
         tokens, mask = hax.zeros((batch, positions), jnp.int32), AttentionMask.causal()
         if speech:
             axes = (batch, model_config.Mels, model_config.MelPos)

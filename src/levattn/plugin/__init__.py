@@ -1,5 +1,7 @@
 """All that knows Levanter. Importing this package does not import Levanter; its modules do."""
 
+import sys
+
 from _levattn_hook import after_import
 from levattn.plugin import harness
 
@@ -9,6 +11,7 @@ def activate() -> None:
     after_import("levanter.layers.attention", _route_named)
     after_import("levanter.grug.attention", _route_grug)
     after_import("levanter.layers.kv_cache", _route_cache_write)
+    after_import("levanter.trainer", _route_initialize)
     after_import("levanter.eval_harness", harness.mend)
     harness.mend()  # it may be the main program
 
@@ -38,3 +41,10 @@ def _route_cache_write() -> None:
     # If a later release has no such function, its own write stays, which is right if slow.
     if stock := getattr(kv_cache, "kv_update_unified_prefix", None):
         routing.replace(stock, cache_write.route(stock))
+
+
+def _route_initialize() -> None:
+    from levattn.plugin import carrier, routing
+
+    stock = sys.modules["levanter.trainer"].initialize
+    routing.replace(stock, carrier.route_initialize(stock))

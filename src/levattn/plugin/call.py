@@ -31,6 +31,7 @@ class Call:
     """What the call asks for that the problem does not hold."""
     run: Callable[[Runner], Any]
     """Gives what the caller expects."""
+    waste: Objection | None = None
 
 
 def training_call(
@@ -50,6 +51,7 @@ def training_call(
         stock=stock,
         objections=objections,
         run=lambda runner: finish(sharding.run(runner, cut, operands).out),
+        waste=cut.waste,
     )
 
 

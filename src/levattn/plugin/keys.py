@@ -26,18 +26,21 @@ def from_command_line(key: str) -> str:
     return f"--{key}"
 
 
-def take(raw: dict[str, Any], stock_keys: set[str]) -> Settings | None:
+def take(
+    raw: dict[str, Any], stock_keys: set[str], default: Request | None = None
+) -> Settings | None:
     """Removes our keys from a config that is not yet decoded. None if it asks for nothing."""
     found = _pop_keys(raw, stock_keys)
     backends = {place: _request(place, value) for place, value in found[BACKEND].items()}
     flags = {place: _flag(place, value) for place, value in found[DETERMINISTIC].items()}
-    wanted, deterministic = _one_value(BACKEND, backends), bool(_one_value(DETERMINISTIC, flags))
+    wanted = _one_value(BACKEND, backends) or default
+    deterministic = bool(_one_value(DETERMINISTIC, flags))
     if deterministic and wanted is None:
         raise ConfigError(
             f"{DETERMINISTIC} is true, but {BACKEND} is not set, so Levanter's own attention "
             f"would run and ignore it. Fix: add `{BACKEND}: auto`"
         )
-    if deterministic and AttentionBackend.LEVANTER in wanted.backends:
+    if deterministic and wanted and AttentionBackend.LEVANTER in wanted.backends:
         raise ConfigError(
             f"{DETERMINISTIC} is true, but {BACKEND} is {wanted}, and Levanter's own attention "
             f"cannot promise that. Fix: set `{BACKEND}: auto`"

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from haliax import NamedArray
 from jax.sharding import PartitionSpec
-from levanter.layers.attention import AttentionMask
+from levanter.layers.attention import AttentionBackend, AttentionMask
 
 from levattn.plugin import layout as layouts
 from levattn.plugin.call import Call, training_call, unknown_arguments, unknown_mask_parts
@@ -96,9 +96,9 @@ def translate(bound: inspect.BoundArguments) -> Call:
 
 
 def _stock_name(given: Mapping[str, Any]) -> str:
-    chosen = getattr(given.get("attn_backend"), "value", "default")
-    if chosen != "default":
-        return chosen
+    chosen = given.get("attn_backend") or AttentionBackend.DEFAULT
+    if not chosen == AttentionBackend.DEFAULT:  # noqa: SIM201  `==` raises for one of our backends
+        return str(getattr(chosen, "value", chosen))
     if given.get("use_flash") is False:
         return "vanilla"
     return "default (jax_flash, or nvte where Transformer Engine works)"

@@ -13,12 +13,14 @@ from typing import Any
 
 import jax
 
+from levattn import settings
 from levattn.backends import BACKENDS
+from levattn.backends.flash import families
 from levattn.machines import detection
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
-from levattn.request import AttentionBackend, Request
+from levattn.request import AUTO, AttentionBackend, Request
 from levattn.selection import log, probe
 from levattn.selection.choice import Decision, select
 
@@ -26,6 +28,7 @@ WAIT_SECONDS = 40.0
 """For the other ranks' reports. It leaves time to stop a misconfigured run within a minute."""
 
 _FOLDER = "levattn/environment/"
+_REQUESTS = "levattn/request/"
 _RANKS_NAMED = 8
 
 
@@ -65,9 +68,7 @@ def decide(choose: Callable[..., Decision], machines: Mapping[int, Environment])
     `choose` is `select` with all but the environment bound. The lowest rank's order of
     preference holds, and an objection that only some ranks have names them.
     """
-    ranks: dict[Environment, list[int]] = {}
-    for rank in sorted(machines):
-        ranks.setdefault(machines[rank], []).append(rank)
+    ranks = _by_value(_on_one_family(machines))
 
     # An objection to everything makes the selector list all its candidates.
     listing = choose(next(iter(ranks)), objections=[Objection("", "")])
@@ -87,17 +88,52 @@ def decide(choose: Callable[..., Decision], machines: Mapping[int, Environment])
     return dataclasses.replace(listing, backend=None, passed_over=tuple(passed_over))
 
 
+def with_common_kernels(own: Environment, decision: Decision) -> Environment:
+    """This rank's machine, held to the family of kernels that `decide` chose."""
+    agreed = families.of(decision.environment)
+    return dataclasses.replace(own, gpu_kernel=agreed.name) if agreed.on_gpu else own
+
+
+def _on_one_family(machines: Mapping[int, Environment]) -> Mapping[int, Environment]:
+    """GPUs whose kernels differ would compile different programs. All run the most general."""
+    on_gpus = {rank: machine for rank, machine in machines.items() if machine.platform == "cuda"}
+    if len({families.of(machine) for machine in on_gpus.values()}) <= 1:
+        return machines
+    common = families.GPU[-1].name
+    return {**machines} | {
+        rank: dataclasses.replace(machine, gpu_kernel=common) for rank, machine in on_gpus.items()
+    }
+
+
+def check_requests(requests: Mapping[int, str]) -> None:
+    if len(ranks := _by_value(requests)) > 1:
+        listed = ", and ".join(f"{_name(who)} for {wanted}" for wanted, who in ranks.items())
+        raise ValueError(
+            f"levattn: the ranks would compile different programs, as they ask for different "
+            f"attention: {listed}. Fix: give all the same config, and the same {settings.VARIABLE}"
+        )
+
+
+def _by_value[Value](values: Mapping[int, Value]) -> dict[Value, list[int]]:
+    """The ranks that have each value, from the lowest rank's on."""
+    ranks: dict[Value, list[int]] = {}
+    for rank in sorted(values):
+        ranks.setdefault(values[rank], []).append(rank)
+    return ranks
+
+
 @functools.cache
 def machines() -> dict[int, Environment]:
     """The environment of each rank that has published one."""
     _publish()
     deadline = time.monotonic() + WAIT_SECONDS
     while True:
-        entries = _store().key_value_dir_get(_FOLDER)
+        entries = _read(_FOLDER)
         if len(entries) == jax.process_count() or time.monotonic() > deadline:
             break
         time.sleep(0.2)
-    found = {int(key.rpartition("/")[2]): Environment.from_json(v) for key, v in entries}
+    check_requests(_read(_REQUESTS))
+    found = {rank: Environment.from_json(text) for rank, text in entries.items()}
     if silent := [rank for rank in range(jax.process_count()) if rank not in found]:
         log.logger.warning(
             "levattn: heard nothing from %s in %.0f s, so the choice of backend may not suit "
@@ -110,8 +146,17 @@ def machines() -> dict[int, Environment]:
 
 @functools.cache
 def _publish() -> None:
-    if needed():
-        _store().key_value_set(f"{_FOLDER}{jax.process_index()}", _probed().to_json())
+    if not needed():
+        return
+    asked = settings.current()
+    wanted = f"{asked.request or AUTO}{' (deterministic)' * asked.deterministic}"
+    # A rank that was restarted finds its earlier reports.
+    for folder, text in ((_REQUESTS, wanted), (_FOLDER, _probed().to_json())):
+        _store().key_value_set(f"{folder}{jax.process_index()}", text, allow_overwrite=True)
+
+
+def _read(folder: str) -> dict[int, str]:
+    return {int(key.rpartition("/")[2]): text for key, text in _store().key_value_dir_get(folder)}
 
 
 def _probed() -> Environment:

@@ -38,6 +38,8 @@ class Decision:
     passed_over: tuple[tuple[AttentionBackend, Objection], ...]
     """Every objection of every candidate that ranks above `backend`."""
     stock: Stock | None = None
+    waste: Objection | None = None
+    """Why several devices of the mesh do the same work, if they do."""
 
     @property
     def notes(self) -> list[str]:
@@ -50,7 +52,8 @@ class Decision:
             return []
         notes = _candidates_for(self.problem)[self.backend].notes(self.problem, self.environment)
         replaced = [f"replaces Levanter's {self.stock.name}"] if self.stock else []
-        return [f"{self.backend} {note}" for note in notes + replaced]
+        waste = [str(self.waste)] if self.waste else []
+        return [f"{self.backend} {note}" for note in notes + replaced] + waste
 
     def __str__(self) -> str:
         call = f"{self.problem} on {self.environment.device}"
@@ -83,8 +86,8 @@ def select(
     """The first candidate with no objection to the call's forward or backward pass.
 
     Only a call that came `from_levanter` can be handed back to it, and `stock` says to what.
-    `objections` are the caller's
-    own, such as an argument that `Problem` cannot express; they count against all our backends.
+    `objections` are the caller's own, such as an argument that `Problem` cannot express; they count
+    against all our backends.
     """
     passed_over: list[tuple[AttentionBackend, Objection]] = []
     for backend in _in_order(request, _ranking(problem, environment, from_levanter, stock)):

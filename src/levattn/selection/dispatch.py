@@ -28,6 +28,7 @@ def decide(
     *,
     stock: Stock | None = None,
     objections: Sequence[Objection] = (),
+    waste: Objection | None = None,
 ) -> Runner:
     """Selects for the machine and logs the choice, or raises with every reason.
 
@@ -45,7 +46,7 @@ def decide(
     )
     if (rehearsal := settings.rehearsal.value) is not None:
         decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose, machine)
-        rehearsal.decisions.append(decision)
+        rehearsal.decisions.append(dataclasses.replace(decision, waste=waste))
         return Runner(
             AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE, machine
         )
@@ -56,7 +57,9 @@ def decide(
     if decision.backend is None:
         raise BackendUnavailableError(str(decision))
     if not together or agreement.is_spokesman():
-        log.record(decision)
+        log.record(dataclasses.replace(decision, waste=waste))
+    if together:
+        machine = agreement.with_common_kernels(machine, decision)
     return Runner(decision.backend, machine)
 
 

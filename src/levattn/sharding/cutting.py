@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from jax.sharding import AbstractMesh, Mesh
 
+from levattn.objection import Objection
 from levattn.problem import Problem
 
 Axes = tuple[str, ...]
@@ -25,6 +26,8 @@ class Cut:
     """`positions` if keys and values arrive split like queries and must be gathered, else empty."""
     vmapped: Axes = ()
     """Axes that an enclosing `vmap` has taken for its own dimension."""
+    waste: Objection | None = None
+    """Why several devices do the same work, if they do."""
 
     def size(self, axes: Axes) -> int:
         return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in axes)
@@ -96,9 +99,37 @@ def over(
         heads=claim(free, heads, problem.heads),
         vmapped=vmapped,
     )
+    wanted = {
+        ("batch", problem.batch): batch,
+        ("length", problem.q_len): positions,
+        ("heads", problem.heads): heads,
+    }
+    cut = dataclasses.replace(cut, waste=_waste(free, wanted))
     if keys_are_split and problem.kv_len % cut.size(cut.positions) == 0:
         return dataclasses.replace(cut, kv_positions=cut.positions)
     return cut
+
+
+def _waste(idle: dict[str, int], wanted: dict[tuple[str, int], Sequence[str]]) -> Objection | None:
+    """`wanted` has the axes that should split each dimension, by its name and size."""
+    reasons, fixes = [], []
+    for axis, size in idle.items():
+        if size == 1:
+            continue
+        for (name, length), axes in wanted.items():
+            if axis in axes:
+                reasons.append(f"the axis {axis!r} of {size} does not divide the {name}, {length}")
+                fixes.append(f"make the {name} a multiple of the devices that split it")
+                break
+        else:
+            reasons.append(f"the axis {axis!r} of {size} splits none of q's axes")
+    if not reasons:
+        return None
+    other = "map the axis to q's batch, length or heads (with plain arrays, in `spec`)"
+    return Objection(
+        f"{math.prod(idle.values())} devices repeat the same work, as {' and '.join(reasons)}",
+        ", or ".join(dict.fromkeys([*fixes, other])),
+    )
 
 
 def claim(free: dict[str, int], wanted: Sequence[str], length: int) -> Axes:

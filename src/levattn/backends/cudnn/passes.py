@@ -6,6 +6,7 @@ mask, and under jit hands whole masks to sharded kernels.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Set
 from types import ModuleType
 from typing import Any
@@ -152,7 +153,9 @@ def _optional(q: jax.Array, mask: jax.Array | None) -> list[jax.Array]:
 
 def _parameters(graph: Graph) -> dict[str, Any]:
     cudnn = _jax_cudnn()
+    taken = inspect.signature(cudnn._dot_product_attention_bwd_cuda_lowering).parameters
     return {
+        **{name: None for name in ("score_mod_name", "score_mod_jaxpr") if name in taken},  # 0.12
         "scale": graph.scale,
         "seed": 0,
         "dropout_rate": 0.0,

@@ -1,0 +1,1 @@
+"""`levattn.attention` under the signatures of other libraries."""
