@@ -47,7 +47,11 @@ os.environ.setdefault("RAGGED_DOT_IMPL", "xla")
 
 pytest.register_assert_rewrite("support.cases")
 
-ON_REQUEST = {"huge": "needs tens of GB", "hub": "downloads a model"}
+ON_REQUEST = {
+    "huge": "needs tens of GB",
+    "hub": "downloads a model",
+    "meshes": "trains for minutes",
+}
 """Markers of the tests that run only with the option of the same name."""
 
 

@@ -38,8 +38,11 @@ void run_forward(Arguments& arguments, ffi::ThreadPool& pool) {
 // It is deterministic whether or not it is asked to be.
 void run_backward(Arguments& arguments, ffi::ThreadPool& pool) {
   const Call call = read_cpu_call(arguments);
-  const BackwardArrays arrays = read_backward_arrays(arguments, call);
-  backward(call, arrays, arguments.finish(backward_workspace_bytes(demand_of(call))), borrow(pool));
+  Demand demand = demand_of(call);
+  demand.float_gradients |= arguments.type("dk") == ffi::F32;
+  const BackwardArrays arrays = read_backward_arrays(arguments, call, demand.float_gradients);
+  void* workspace = arguments.finish(backward_workspace_bytes(demand));
+  backward(call, arrays, demand.float_gradients ? nullptr : workspace, borrow(pool));
 }
 
 // A target of its own, so that a constant bias costs no gradient.

@@ -86,7 +86,7 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
   const Kernel& kernel = chosen_kernel();
   const Shape& s = call.shape;
   const int64_t k_elements = key_rows(s) * s.head_size, v_elements = key_rows(s) * s.value_size;
-  const bool in_place = call.dtype == Dtype::kFloat32;
+  const bool in_place = workspace == nullptr;
   float* const dk = static_cast<float*>(in_place ? arrays.dk : workspace);
   const KeyGradients sums{dk, in_place ? static_cast<float*>(arrays.dv) : dk + k_elements};
   clear(sums.dk, k_elements, workers);

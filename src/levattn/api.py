@@ -13,28 +13,34 @@ from levattn.machines import detection
 from levattn.problem import arguments, paged
 from levattn.problem.arguments import KeyRanges
 from levattn.problem.segments import SegmentIds
-from levattn.request import RequestLike
+from levattn.request import ContextStrategy, RequestLike
 from levattn.selection import agreement, dispatch
 from levattn.sharding import paged as paged_sharding
 
 
-def enable(backend: RequestLike = "auto", *, deterministic: bool = False) -> None:
-    """Does what the YAML keys `attention_backend` and `attention_deterministic` do.
+def enable(
+    backend: RequestLike = "auto", *, deterministic: bool = False, context_strategy: str = "auto"
+) -> None:
+    """Does what `attention_backend` and the other YAML keys do.
 
     It may be called again; jitted functions then trace anew. It touches no device before
     `jax.distributed.initialize`. In a run of several processes, call it on each.
     """
     from levattn import plugin  # only those who call `enable` need it
 
-    settings.replace(_settings(backend, deterministic))
+    settings.replace(_settings(backend, deterministic, context_strategy))
     plugin.activate()
     agreement.join()
 
 
 def configure[Config](
-    config: Config, backend: RequestLike = "auto", *, deterministic: bool = False
+    config: Config,
+    backend: RequestLike = "auto",
+    *,
+    deterministic: bool = False,
+    context_strategy: str = "auto",
 ) -> Config:
-    """A copy of a Levanter config that carries the two keys, as if it had been read from YAML.
+    """A copy of a Levanter config that carries our keys, as if it had been read from YAML.
 
     They go with it through pickle and `dataclasses.replace`, and take effect wherever it is run.
     """
@@ -42,16 +48,16 @@ def configure[Config](
 
     if not dataclasses.is_dataclass(config) or isinstance(config, type):
         raise TypeError(f"config must be a config such as TrainLmConfig(...), got {config!r}.")
-    copy = carrier.with_keys(config, _settings(backend, deterministic))
+    copy = carrier.with_keys(config, _settings(backend, deterministic, context_strategy))
     if not carrier.is_enabled_by_a_call():
         carrier.adopt(copy)
     return copy
 
 
-def _settings(backend: RequestLike, deterministic: bool) -> settings.Settings:
+def _settings(backend: RequestLike, deterministic: bool, strategy: str) -> settings.Settings:
     if not isinstance(deterministic, bool):
         raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
-    return settings.Settings(request.parse(backend), deterministic)
+    return settings.Settings(request.parse(backend), deterministic, ContextStrategy.parse(strategy))
 
 
 def attention(
@@ -77,6 +83,7 @@ def attention(
     precision: PrecisionLike = None,
     return_lse: bool = False,
     spec: PartitionSpec | None = None,
+    context_strategy: str | None = None,
     backend: RequestLike | None = None,
 ) -> Any:
     """Attention in this order: scale, add ALiBi and bias, soft cap, mask, softmax, dropout.
@@ -109,6 +116,8 @@ def attention(
         return_lse: Also return the log-sum-exp, with which `levattn.merge` joins results.
         spec: How q is split over the mesh. Only a traced q on Auto axes needs it; without it,
             "model" and "tensor" split its heads, "context" its length, and other axes its batch.
+        context_strategy: How devices that split the length work together: heads, gather, halo or
+            auto. None means as enabled.
         backend: A name or an ordered list of names. None means the enabled one, else auto.
 
     Returns:
@@ -141,8 +150,8 @@ def attention(
         precision=precision,
         return_lse=return_lse,
     )
-    cut = sharding.cut_for(problem, operands, spec)
-    runner = dispatch.decide(cut.local, detection.holding(operands.q), backend, waste=cut.waste)
+    cut = sharding.cut_for(problem, operands, spec, context_strategy)
+    runner = dispatch.decide(cut.local, detection.holding(operands.q), backend, remarks=cut.remarks)
     result = sharding.run(runner, cut, operands)
     return tuple(result) if problem.return_lse else result.out
 

@@ -1,6 +1,7 @@
-"""One reason why a backend cannot serve a call."""
+"""What a decision says: why a backend cannot serve a call, and how a mesh cuts it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _LONGEST_QUOTE = 500
 
@@ -22,3 +23,15 @@ def quote(error: BaseException) -> str:
     if len(message) > _LONGEST_QUOTE:
         message = message[:_LONGEST_QUOTE] + " ..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+class Remarks(NamedTuple):
+    """What the log says of how a call is cut over a mesh."""
+
+    strategy: str | None = None
+    """How the context shards work together, and why."""
+    waste: Objection | None = None
+    """Why several devices do the same work, if they do."""
+
+
+NO_REMARKS = Remarks()

@@ -36,6 +36,22 @@ class AttentionBackend(enum.StrEnum):
         return self in (AttentionBackend.FLASH, AttentionBackend.CUDNN)
 
 
+class ContextStrategy(enum.StrEnum):
+    """How the devices that split a row's length work together. docs/scaling.md compares them."""
+
+    AUTO = "auto"
+    HEADS = "heads"
+    GATHER = "gather"
+    HALO = "halo"
+
+    @staticmethod
+    def parse(name: object) -> "ContextStrategy":
+        if (cleaned := str(name).strip().lower()) not in ContextStrategy:
+            valid = ", ".join(ContextStrategy)
+            raise ValueError(f"Unknown context strategy {name!r}. Valid names: {valid}.")
+        return ContextStrategy(cleaned)
+
+
 @dataclass(frozen=True)
 class Request:
     """The backends to try, best first."""

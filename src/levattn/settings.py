@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import jax
 
-from levattn.request import Request, parse
+from levattn.request import ContextStrategy, Request, parse
 
 VARIABLE = "LEVATTN_BACKEND"
 
@@ -25,6 +25,7 @@ class Settings:
 
     request: Request | None = None
     deterministic: bool = False
+    context_strategy: ContextStrategy = ContextStrategy.AUTO
 
 
 def current() -> Settings:

@@ -174,6 +174,18 @@ def test_the_key_survives_what_levanter_does_to_configs(parse):
     assert str(settings.current().request) == "flash"
 
 
+def test_the_context_strategy(parse):
+    key = "attention_context_strategy"
+    sent = pickle.dumps(parse(f"attention_backend: auto\n{key}: ' Gather'"))
+    parse("attention_backend: auto", f"--{key}", "halo")
+    assert settings.current().context_strategy == "halo"
+    assert getattr(pickle.loads(sent), key) == settings.current().context_strategy == "gather"
+    with pytest.raises(ConfigError, match="'ring'"):
+        parse(f"attention_backend: auto\n{key}: ring")
+    with pytest.raises(ConfigError, match=f"{key} is heads, but attention_backend is not set"):
+        parse(f"{key}: heads")
+
+
 def test_help_lists_the_keys(parse, capsys):
     with pytest.raises(SystemExit):
         parse("", "--help")

@@ -113,7 +113,7 @@ if "process_id 1" in " ".join(sys.orig_argv):
 """
 # The script's status cannot tell `Log.crashed_on_exit` from other failures, so prevent it.
 STOP_LOADERS_AT_EXIT = """
-import atexit, gc
+import atexit, gc, sys
 
 @atexit.register
 def stop_loaders():
@@ -125,10 +125,14 @@ def stop_loaders():
 
 
 def two_processes(root, runs):
-    corpus.prepare(root)
     config = shrunk("process_per_device", per_device_parallelism=2)
+    return train_two_ranks(root, config, HIDE_MODULE_FROM_RANK_1)
+
+
+def train_two_ranks(root, config, start_up=""):
+    corpus.prepare(root)
     (root / "config.yaml").write_text(yaml.safe_dump(config))
-    (root / "sitecustomize.py").write_text(HIDE_MODULE_FROM_RANK_1 + STOP_LOADERS_AT_EXIT)
+    (root / "sitecustomize.py").write_text(start_up + STOP_LOADERS_AT_EXIT)
     variables = offline_environment(root) | cpu_devices(1)
     variables |= {"RANKS": "2", "PORT": str(free_port()), "PYTHON": sys.executable}
     variables["PYTHONPATH"] = os.pathsep.join(
@@ -193,7 +197,7 @@ def test_tensor_parallel_equals_one_device(run):
 def test_long_context_equals_one_device(run):
     run(long_context).assert_follows(run(one_device))
     (decision,) = run(long_context).log.decisions()
-    assert "q[4,16,4,8] kv_heads=2 kv_len=64" in decision
+    assert "q[4,64,2,8] kv_heads=1" in decision and "use the strategy heads" in decision
 
 
 def test_fp8_stays_near_float32(run):
@@ -234,3 +238,26 @@ def test_two_processes_equal_one_device(run):
     (decision,) = run(two_processes).log.decisions()
     assert "using reference for float32 q[2,64,4,8]" in decision
     assert "flash: on rank 1: the compiled module" in decision
+
+
+def windowed(name):
+    config = shrunk(name)
+    config["model"] |= {"type": "olmo3", "sliding_window": 40, "gradient_checkpointing": True}
+    return config
+
+
+@pytest.fixture(scope="module")
+def windowed_on_one_device(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("windowed"), windowed("demo"))
+
+
+@pytest.mark.meshes
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("strategy", ["heads", "gather", "halo"])
+def test_each_context_strategy(tmp_path, windowed_on_one_device, strategy, processes):
+    config = windowed("long_context") | {"attention_context_strategy": strategy}
+    done = (
+        train(tmp_path, config, devices=4) if processes == 1 else train_two_ranks(tmp_path, config)
+    )
+    done.assert_follows(windowed_on_one_device)
+    assert f"2 context shards use the strategy {strategy}" in done.log.decisions()[0]

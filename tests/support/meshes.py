@@ -1,10 +1,17 @@
-"""Meshes, and what a compiled program sends over them."""
+"""Meshes, small calls on them, and what a compiled program sends."""
 
 import re
 from collections import Counter
 
+import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax import P
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+import levattn
+from levattn import decision_log
+from levattn.problem import oracle
+from support.cases import by_name
 
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
@@ -20,3 +27,54 @@ def make_mesh(devices, kind=AxisType.Auto, **sizes):
 
 def collectives(compiled):
     return Counter(_COLLECTIVE.findall(compiled.as_text()))
+
+
+def arrays(batch=4, q_len=32, kv_len=None, heads=4, kv_heads=2, size=8, dtype=np.float32):
+    """A call's q, k and v, and a cotangent."""
+    rng = np.random.default_rng(0)
+    q_shape, kv_shape = (batch, q_len, heads, size), (batch, kv_len or q_len, kv_heads, size)
+    q, k, v, d_out = (
+        rng.normal(size=shape).astype(dtype) for shape in (q_shape, kv_shape, kv_shape, q_shape)
+    )
+    return {"q": q, "k": k, "v": v}, d_out
+
+
+def documents(batch, length, share=0.15):
+    return np.cumsum(np.random.default_rng(1).random((batch, length)) < share, 1, dtype=np.int32)
+
+
+def normal(*shape):
+    return np.random.default_rng(2).normal(size=shape).astype(np.float32)
+
+
+def with_gradients(attend):
+    def step(inputs, d_out):
+        out, pull_back = jax.vjp(attend, inputs)
+        return by_name(out) | pull_back(d_out)[0]
+
+    return jax.jit(step)
+
+
+def assert_exact(results, d_out, **call):
+    deviations = oracle.compare(results, d_out, **call)
+    assert all(each.ok for each in deviations.values()), {n: str(d) for n, d in deviations.items()}
+
+
+def run_on(mesh, spec, kv_spec, inputs, d_out, *, tell=True, **options):
+    """Checks the call against the oracle. Returns the local problem and the collectives."""
+    specs = {"q": spec, "k": kv_spec, "v": kv_spec, "sinks": P(*spec[2:])}
+    placed = {
+        n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in inputs.items()
+    }
+    if options.get("return_lse"):
+        d_out = d_out, normal(*d_out.shape[:3])
+    cotangent = jax.device_put(d_out, NamedSharding(mesh, spec))
+    told = spec if tell and mesh.auto_axes else None
+    step = with_gradients(lambda x: levattn.attention(**x, **options, spec=told))
+    with jax.set_mesh(mesh):
+        compiled = step.lower(placed, cotangent).compile()
+        results = compiled(placed, cotangent)
+    assert_exact(results, d_out, **inputs, **options)
+    assert results["out"].sharding.is_equivalent_to(NamedSharding(mesh, spec), 4)
+    (decision,) = decision_log.decisions()
+    return decision.problem, collectives(compiled)

@@ -28,6 +28,27 @@ from levattn.problem.operands import DIFFERENTIABLE, Gradients, Operands
 from levattn.problem.result import Result
 from levattn.request import AttentionBackend
 
+ForwardStep = Callable[[Operands], Saved]
+BackwardStep = Callable[[Operands, Saved, Result], Gradients]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Makes a pass out of a backend's steps. Context parallelism takes several; this takes one."""
+
+    def forward(self, step: ForwardStep, operands: Operands) -> Saved:
+        return step(operands)
+
+    def backward(
+        self,
+        step: BackwardStep,
+        operands: Operands,
+        saved: Saved,
+        cotangent: Result,
+        wanted: frozenset[str],
+    ) -> Gradients:
+        return step(operands, saved, cotangent)
+
 
 @dataclass(frozen=True)
 class Route:
@@ -35,10 +56,14 @@ class Route:
     backend: Backend
     problem: Problem
     machine: Environment
+    passes: Passes
     under_sharded_vmap: bool
 
+    def forward(self, operands: Operands) -> Saved:
+        return self.passes.forward(self.own(self.backend.forward), operands)
+
     def own(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """One of the backend's passes, as a function of arrays."""
+        """One of the backend's steps, as a function of arrays."""
         bound = functools.partial(step, self.problem, self.machine)
         return sharded_vmap.locally(bound) if self.under_sharded_vmap else bound
 
@@ -46,7 +71,11 @@ class Route:
         """The same function, in a form that JAX can differentiate to any order."""
         if self.name.fused:
             _warn_once(self.name)
-        return tangents.attend(self.problem, self.machine, operands._replace(**changed))
+
+        def step(operands: Operands) -> Saved:
+            return Saved(tangents.attend(self.problem, self.machine, operands), None)
+
+        return self.passes.forward(step, operands._replace(**changed)).result
 
 
 @functools.cache
@@ -59,7 +88,7 @@ def _warn_once(name: AttentionBackend) -> None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(route: Route, operands: Operands) -> Result:
-    return route.own(route.backend.forward)(operands).result
+    return route.forward(operands).result
 
 
 def _attend_jvp(route: Route, primals: tuple[Operands], moves: tuple[Operands]) -> Any:
@@ -85,16 +114,19 @@ def _forward(route: Route, operands: Operands) -> Saved:
         change = jax.jvp(route.plainly, primals, moves)[1]
         return saved, Saved(change, jax.tree.map(zero_from_primal, saved.stats))
 
-    return with_rule(route.own(route.backend.forward), rule)(operands)
+    return with_rule(route.forward, rule)(operands)
 
 
 def _backward(
     route: Route, wanted: frozenset[str], saved: Saved, operands: Operands, cotangent: Result
 ) -> Gradients:
     def step(problem: Problem, machine: Environment, *arrays: Any) -> Gradients:
-        saved, operands, cotangent = arrays
+        operands, saved, cotangent = arrays
         found = route.backend.backward(problem, machine, operands, saved, cotangent, wanted)
         return {name: found[name] for name in wanted}
+
+    def whole(saved: Saved, operands: Operands, cotangent: Result) -> Gradients:
+        return route.passes.backward(route.own(step), operands, saved, cotangent, wanted)
 
     def plainly(operands: Operands, cotangent: Result) -> Gradients:
         floats = {name: getattr(operands, name) for name in wanted}
@@ -106,7 +138,7 @@ def _backward(
     def rule(primals: Any, moves: Any) -> tuple[Gradients, Gradients]:
         return _backward(route, wanted, *primals), jax.jvp(plainly, primals[1:], moves[1:])[1]
 
-    return with_rule(route.own(step), rule)(saved, operands, cotangent)
+    return with_rule(whole, rule)(saved, operands, cotangent)
 
 
 def _linear(route: Route, saved: Saved, operands: Operands, moved: Gradients) -> Result:

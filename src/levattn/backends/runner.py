@@ -17,6 +17,8 @@ from levattn.problem.paged import PagedOperands
 from levattn.problem.result import Result
 from levattn.request import AttentionBackend
 
+_ALONE = derivatives.Passes()
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -25,14 +27,18 @@ class Runner:
     backend: AttentionBackend
     machine: Environment
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def attend(self, problem: Problem, operands: Operands) -> Result:
+    @functools.partial(jax.jit, static_argnums=(0, 1, 3))
+    def attend(
+        self, problem: Problem, operands: Operands, passes: derivatives.Passes = _ALONE
+    ) -> Result:
+        """`problem` is one step of the passes."""
         problem, operands = _with_positive_scale(problem, operands)
         route = derivatives.Route(
             self.backend,
             BACKENDS[self.backend],
             problem,
             self.machine,
+            passes,
             bool(sharded_vmap.explicit_axes()),
         )
         return derivatives.attend(route, operands)

@@ -88,6 +88,16 @@ def _parser() -> argparse.ArgumentParser:
         help="the median length of a document, or of a sampled sequence (default: %(default)s)",
     )
     _add_run_options(bench)
+
+    mesh = command(
+        "mesh",
+        "Check each way to split a call over the devices against one device, and time it.",
+        "The exit status is 1 if any result differs.",
+    )
+    mesh.add_argument(
+        "--length", type=_positive, metavar="TOKENS", help="of a row (default: 4096 for each GPU)"
+    )
+    mesh.add_argument("--backend", type=_name, choices=("auto", *OUR_BACKENDS), default="auto")
     return parser
 
 

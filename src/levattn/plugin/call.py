@@ -13,7 +13,7 @@ from levattn import sharding
 from levattn.backends.runner import Runner
 from levattn.machines import detection
 from levattn.machines.environment import Environment
-from levattn.objection import Objection
+from levattn.objection import NO_REMARKS, Objection, Remarks
 from levattn.problem import AnyProblem, Problem
 from levattn.problem.operands import Operands
 from levattn.selection.choice import Stock
@@ -31,7 +31,7 @@ class Call:
     """What the call asks for that the problem does not hold."""
     run: Callable[[Runner], Any]
     """Gives what the caller expects."""
-    waste: Objection | None = None
+    remarks: Remarks = NO_REMARKS
 
 
 def training_call(
@@ -51,7 +51,7 @@ def training_call(
         stock=stock,
         objections=objections,
         run=lambda runner: finish(sharding.run(runner, cut, operands).out),
-        waste=cut.waste,
+        remarks=cut.remarks,
     )
 
 

@@ -12,12 +12,13 @@ from draccus.argparsing import ArgumentParser
 
 from levattn import settings
 from levattn.plugin import carrier, keys
-from levattn.request import AttentionBackend
+from levattn.request import AttentionBackend, ContextStrategy
 
 _HELP = {
     keys.BACKEND: f"One of {', '.join(AttentionBackend)}, or a list of them, best first. "
     "Without it, attention is stock Levanter's.",
     keys.DETERMINISTIC: "true: attention's gradients have equal bits on repeats.",
+    keys.CONTEXT_STRATEGY: f"How context shards share a row: one of {', '.join(ContextStrategy)}.",
 }
 
 

@@ -1,15 +1,16 @@
-"""Reads our two keys out of a Levanter config, in the places and spellings that people use."""
+"""Reads our keys out of a Levanter config, in the places and spellings that people use."""
 
 import dataclasses
 import difflib
 from typing import Any
 
 from levattn import request
-from levattn.request import AttentionBackend, Request
+from levattn.request import AttentionBackend, ContextStrategy, Request
 from levattn.settings import Settings
 
 BACKEND = "attention_backend"
 DETERMINISTIC = "attention_deterministic"
+CONTEXT_STRATEGY = "attention_context_strategy"
 SECTIONS = ("model", "trainer")
 """The keys belong at the top level, but mean the same under these."""
 
@@ -35,17 +36,26 @@ def take(
     flags = {place: _flag(place, value) for place, value in found[DETERMINISTIC].items()}
     wanted = _one_value(BACKEND, backends) or default
     deterministic = bool(_one_value(DETERMINISTIC, flags))
-    if deterministic and wanted is None:
+    strategies = {place: _strategy(place, x) for place, x in found[CONTEXT_STRATEGY].items()}
+    strategy = _one_value(CONTEXT_STRATEGY, strategies) or ContextStrategy.AUTO
+    if deterministic:
+        _needs_our_backends(f"{DETERMINISTIC} is true", wanted)
+    if strategy is not ContextStrategy.AUTO:
+        _needs_our_backends(f"{CONTEXT_STRATEGY} is {strategy}", wanted)
+    return None if wanted is None else Settings(wanted, deterministic, strategy)
+
+
+def _needs_our_backends(wish: str, wanted: Request | None) -> None:
+    if wanted is None:
         raise ConfigError(
-            f"{DETERMINISTIC} is true, but {BACKEND} is not set, so Levanter's own attention "
+            f"{wish}, but {BACKEND} is not set, so Levanter's own attention "
             f"would run and ignore it. Fix: add `{BACKEND}: auto`"
         )
-    if deterministic and wanted and AttentionBackend.LEVANTER in wanted.backends:
+    if AttentionBackend.LEVANTER in wanted.backends:
         raise ConfigError(
-            f"{DETERMINISTIC} is true, but {BACKEND} is {wanted}, and Levanter's own attention "
+            f"{wish}, but {BACKEND} is {wanted}, and Levanter's own attention "
             f"cannot promise that. Fix: set `{BACKEND}: auto`"
         )
-    return None if wanted is None else Settings(wanted, deterministic)
 
 
 def check_model(model: object, wanted: Request) -> None:
@@ -67,7 +77,7 @@ def check_model(model: object, wanted: Request) -> None:
 
 def _pop_keys(raw: dict[str, Any], stock_keys: set[str]) -> dict[str, dict[str, Any]]:
     """For each of our keys, its values by the place where they stood."""
-    found: dict[str, dict[str, Any]] = {BACKEND: {}, DETERMINISTIC: {}}
+    found: dict[str, dict[str, Any]] = {BACKEND: {}, DETERMINISTIC: {}, CONTEXT_STRATEGY: {}}
     for key, places in found.items():
         if (place := from_command_line(key)) in raw:
             places[place] = raw.pop(place)
@@ -121,6 +131,13 @@ def _request(place: str, value: Any) -> Request:
             )
     try:
         return request.parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{place}: {error}") from None
+
+
+def _strategy(place: str, value: object) -> ContextStrategy:
+    try:
+        return ContextStrategy.parse(value)
     except ValueError as error:
         raise ConfigError(f"{place}: {error}") from None
 

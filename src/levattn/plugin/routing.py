@@ -89,7 +89,11 @@ def _serve(call: Call) -> Any:
         runner = Runner(AttentionBackend.REFERENCE, call.machine)
     else:
         runner = dispatch.decide(
-            call.local, call.machine, stock=call.stock, objections=call.objections, waste=call.waste
+            call.local,
+            call.machine,
+            stock=call.stock,
+            objections=call.objections,
+            remarks=call.remarks,
         )
     if runner.backend is AttentionBackend.LEVANTER:
         return None

@@ -18,9 +18,10 @@ def draw_seeds(key: jax.Array, batch: int, heads: int) -> jax.Array:
     return jax.random.bits(key, (batch, heads, 2), jnp.uint32)
 
 
-def skip_queries(seeds: jax.Array, count: jax.Array | int) -> jax.Array:
-    """The seeds under which query 0 gets the choices of query `count`."""
-    return seeds.at[..., 0].add(jnp.asarray(count).astype(jnp.uint32) * _QUERY_STEP)
+def skip(seeds: jax.Array, *, queries: jax.Array | int = 0, keys: jax.Array | int = 0) -> jax.Array:
+    """The seeds under which position (0, 0) gets the choice of position (queries, keys)."""
+    counts = jnp.array([queries, keys], jnp.int32).astype(jnp.uint32)
+    return seeds + (counts * np.array([_QUERY_STEP, _KEY_STEP]))[None, None]
 
 
 def threshold(rate: float) -> int:

@@ -15,7 +15,7 @@ class Declaration:
     """All that sharding and differentiation know of an operand."""
 
     axes: tuple[str, ...]
-    """Its leading axes, among batch, query, key, head and kv_head. The others are never split."""
+    """Its leading axes. A mesh may split batch, query, key, head and kv_head, but not every_key."""
     has_gradient: bool
 
 
@@ -24,7 +24,7 @@ def _declare(axes: str, *, has_gradient: bool = False) -> Declaration:
 
 
 class Operands(NamedTuple):
-    """A slice along batch, queries or heads is a whole call of its own, after `starting_at`."""
+    """A slice along batch, queries or heads is a whole call of its own, after `positions`."""
 
     q: Annotated[jax.Array, _declare("batch query head", has_gradient=True)]
     """[batch, q_len, heads, head_size]"""
@@ -38,11 +38,13 @@ class Operands(NamedTuple):
     span_ends: Annotated[jax.Array, _declare("batch query")]
     q_ids: Annotated[jax.Array | None, _declare("batch query")] = None
     """int32 [batch, q_len]"""
-    kv_ids: Annotated[jax.Array | None, _declare("batch")] = None
+    kv_ids: Annotated[jax.Array | None, _declare("batch key")] = None
     """int32 [batch, kv_len]"""
-    mask: Annotated[jax.Array | None, _declare("batch head query")] = None
+    mask: Annotated[jax.Array | None, _declare("batch head query every_key")] = None
     """bool [batch, heads, q_len, kv_len], where any size may be 1"""
-    bias: Annotated[jax.Array | None, _declare("batch head query", has_gradient=True)] = None
+    bias: Annotated[jax.Array | None, _declare("batch head query every_key", has_gradient=True)] = (
+        None
+    )
     """float [batch, heads, q_len, kv_len], where any size may be 1"""
     slopes: Annotated[jax.Array | None, _declare("head", has_gradient=True)] = None
     """float32 [heads]. ALiBi adds -slope * |i + diagonal - j|."""

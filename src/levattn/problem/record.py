@@ -50,6 +50,8 @@ class Problem:
     precision: PrecisionLike = None
     """Of the matrix products. Always None for 16-bit inputs, whose products it cannot change."""
     return_lse: bool = False
+    partial_keys: bool = False
+    """dk and dv are parts of a sum over context shards. A backend that can gives them unrounded."""
 
     @property
     def wide_dtype(self) -> str:

@@ -8,7 +8,7 @@ from levattn.backends import BACKENDS, PAGED_BACKENDS, install, limits
 from levattn.backends.contract import Candidate
 from levattn.backends.cudnn.graph import Graph
 from levattn.machines.environment import Environment
-from levattn.objection import Objection
+from levattn.objection import NO_REMARKS, Objection, Remarks
 from levattn.problem import AnyProblem, PagedProblem, Problem
 from levattn.request import AttentionBackend, Request
 
@@ -38,8 +38,7 @@ class Decision:
     passed_over: tuple[tuple[AttentionBackend, Objection], ...]
     """Every objection of every candidate that ranks above `backend`."""
     stock: Stock | None = None
-    waste: Objection | None = None
-    """Why several devices of the mesh do the same work, if they do."""
+    remarks: Remarks = NO_REMARKS
 
     @property
     def notes(self) -> list[str]:
@@ -52,8 +51,8 @@ class Decision:
             return []
         notes = _candidates_for(self.problem)[self.backend].notes(self.problem, self.environment)
         replaced = [f"replaces Levanter's {self.stock.name}"] if self.stock else []
-        waste = [str(self.waste)] if self.waste else []
-        return [f"{self.backend} {note}" for note in notes + replaced] + waste
+        remarks = [str(remark) for remark in self.remarks if remark]
+        return [f"{self.backend} {note}" for note in notes + replaced] + remarks
 
     def __str__(self) -> str:
         call = f"{self.problem} on {self.environment.device}"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from levattn import request, settings
 from levattn.backends.runner import Runner
 from levattn.machines.environment import Environment
-from levattn.objection import Objection
+from levattn.objection import NO_REMARKS, Objection, Remarks
 from levattn.problem import AnyProblem, PagedProblem
 from levattn.request import AttentionBackend, RequestLike
 from levattn.selection import agreement, log, probe
@@ -28,7 +28,7 @@ def decide(
     *,
     stock: Stock | None = None,
     objections: Sequence[Objection] = (),
-    waste: Objection | None = None,
+    remarks: Remarks = NO_REMARKS,
 ) -> Runner:
     """Selects for the machine and logs the choice, or raises with every reason.
 
@@ -46,7 +46,7 @@ def decide(
     )
     if (rehearsal := settings.rehearsal.value) is not None:
         decision = choose(rehearsal.machine) if rehearsal.machine else probed(choose, machine)
-        rehearsal.decisions.append(dataclasses.replace(decision, waste=waste))
+        rehearsal.decisions.append(dataclasses.replace(decision, remarks=remarks))
         return Runner(
             AttentionBackend.LEVANTER if objections else AttentionBackend.REFERENCE, machine
         )
@@ -57,7 +57,7 @@ def decide(
     if decision.backend is None:
         raise BackendUnavailableError(str(decision))
     if not together or agreement.is_spokesman():
-        log.record(dataclasses.replace(decision, waste=waste))
+        log.record(dataclasses.replace(decision, remarks=remarks))
     if together:
         machine = agreement.with_common_kernels(machine, decision)
     return Runner(decision.backend, machine)

@@ -52,7 +52,9 @@ def remove_listener(listener: Listener) -> None:
 
 
 def _log(decision: Decision) -> None:
-    level = logging.WARNING if decision.waste or _is_slow_fallback(decision) else logging.INFO
+    level = (
+        logging.WARNING if decision.remarks.waste or _is_slow_fallback(decision) else logging.INFO
+    )
     if logger.hasHandlers():
         logger.log(level, "%s", decision)
     elif logger.isEnabledFor(level):

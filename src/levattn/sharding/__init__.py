@@ -6,17 +6,27 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from levattn import settings
 from levattn.backends import sharded_vmap
 from levattn.backends.runner import Runner
 from levattn.problem import Problem
 from levattn.problem.operands import DECLARATIONS, Operands
 from levattn.problem.result import Result
+from levattn.request import ContextStrategy
 from levattn.sharding import cutting, local, placement
 from levattn.sharding.cutting import Axes, Cut
 
 
-def cut_for(problem: Problem, operands: Operands, spec: PartitionSpec | None = None) -> Cut:
+def cut_for(
+    problem: Problem,
+    operands: Operands,
+    spec: PartitionSpec | None = None,
+    strategy: str | None = None,
+) -> Cut:
     """How to cut the call over the current mesh. `spec` is q's sharding, if the caller knows it."""
+    asked = ContextStrategy.parse(
+        settings.current().context_strategy if strategy is None else strategy
+    )
     mesh = placement.mesh_of(operands.q)
     if spec is not None:
         _check(spec, mesh)
@@ -35,6 +45,7 @@ def cut_for(problem: Problem, operands: Operands, spec: PartitionSpec | None = N
         heads=heads,
         keys_are_split=split >= set(positions),
         vmapped=_vmapped_axes(),
+        strategy=asked,
     )
 
 
@@ -52,8 +63,7 @@ def _run_sharded(runner: Runner, cut: Cut, operands: Operands) -> Result:
     assert mesh is not None
     if mesh.explicit_axes:  # shard_map moves no data along these by itself
         operands = jax.tree.map(functools.partial(placement.reshard, mesh), operands, specs)
-    attend = functools.partial(runner.attend, cut.local)
-    body: Any = functools.partial(local.serve, cut, attend)
+    body: Any = functools.partial(local.serve, cut, runner)
     if jax.typeof(operands.q).manual_axis_type.varying:
         # The caller's shard_map left us some axes. JAX cannot lower residuals that vary over both
         # its axes and ours, so keep none.
@@ -75,6 +85,7 @@ def _specs(cut: Cut, operands: Operands) -> Any:
         "batch": cut.batch,
         "query": cut.positions,
         "key": cut.kv_positions,
+        "every_key": (),
         "head": cut.heads,
         "kv_head": cut.kv_heads,
     }

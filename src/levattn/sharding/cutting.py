@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from jax.sharding import AbstractMesh, Mesh
 
-from levattn.objection import Objection
+from levattn.objection import NO_REMARKS, Objection, Remarks
 from levattn.problem import Problem
+from levattn.request import ContextStrategy
+from levattn.sharding import context
+from levattn.sharding.context.strategy import Strategy
 
 Axes = tuple[str, ...]
 """The mesh axes that one dimension is split over, outermost first."""
@@ -23,11 +26,12 @@ class Cut:
     positions: Axes = ()
     heads: Axes = ()
     kv_positions: Axes = ()
-    """`positions` if keys and values arrive split like queries and must be gathered, else empty."""
+    """`positions` if keys and values arrive split like queries, else empty."""
     vmapped: Axes = ()
     """Axes that an enclosing `vmap` has taken for its own dimension."""
-    waste: Objection | None = None
-    """Why several devices do the same work, if they do."""
+    strategy: Strategy | None = None
+    """Set when several devices split the length."""
+    remarks: Remarks = NO_REMARKS
 
     def size(self, axes: Axes) -> int:
         return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in axes)
@@ -41,41 +45,22 @@ class Cut:
         return self.heads[:count]
 
     @property
-    def banded(self) -> bool:
-        """The problem describes its mask by the queries' positions."""
+    def row(self) -> Problem:
+        """The whole length of a device's examples and heads."""
         whole = self.whole
-        windowed = whole.window is not None or whole.bidirectional_window is not None
-        return whole.causal or whole.shifted or windowed
-
-    @property
-    def pieces(self) -> int:
-        """The runs of queries that a device serves, each with a call of its own.
-
-        Causal work grows with the position, so a device takes an early run and a late one. Under
-        a window of up to half the row, the busiest device would gain nothing by that.
-        """
-        whole, shards = self.whole, self.size(self.positions)
-        grows = (
-            (whole.causal or whole.ranged)
-            if whole.window is None
-            else 2 * whole.window > whole.q_len
-        )
-        return 2 if grows and shards > 1 and whole.q_len % (2 * shards) == 0 else 1
-
-    @property
-    def local(self) -> Problem:
-        """What a backend is asked for."""
-        whole, shards = self.whole, self.size(self.positions)
         heads = whole.heads // self.size(self.heads)
         return dataclasses.replace(
             whole,
             batch=whole.batch // self.size(self.batch),
-            q_len=whole.q_len // (shards * self.pieces),
             heads=heads,
             kv_heads=heads // math.gcd(heads, whole.group),
-            shifted=whole.shifted or (self.banded and shards > 1),
             mask_per_head=whole.mask_per_head and heads > 1,
         )
+
+    @property
+    def local(self) -> Problem:
+        """What a backend is asked for."""
+        return self.row if self.strategy is None else self.strategy.call
 
 
 def over(
@@ -87,6 +72,7 @@ def over(
     heads: Sequence[str] = (),
     keys_are_split: bool = True,
     vmapped: Axes = (),
+    strategy: ContextStrategy = ContextStrategy.AUTO,
 ) -> Cut:
     """A cut with as many of the wanted axes as divide their dimension. The rest replicate."""
     taken = mesh.manual_axes + vmapped
@@ -104,10 +90,17 @@ def over(
         ("length", problem.q_len): positions,
         ("heads", problem.heads): heads,
     }
-    cut = dataclasses.replace(cut, waste=_waste(free, wanted))
-    if keys_are_split and problem.kv_len % cut.size(cut.positions) == 0:
-        return dataclasses.replace(cut, kv_positions=cut.positions)
-    return cut
+    waste, shards = _waste(free, wanted), cut.size(cut.positions)
+    if shards == 1:
+        return dataclasses.replace(cut, remarks=Remarks(waste=waste))
+    keys_are_split &= problem.kv_len % shards == 0
+    chosen, why = context.choose(cut.row, cut.positions, shards, keys_are_split, strategy)
+    return dataclasses.replace(
+        cut,
+        kv_positions=cut.positions if keys_are_split else (),
+        strategy=chosen,
+        remarks=Remarks(why, waste),
+    )
 
 
 def _waste(idle: dict[str, int], wanted: dict[tuple[str, int], Sequence[str]]) -> Objection | None:

@@ -20,7 +20,7 @@ __all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
 # It would round a bias and its gradient to 16 bits. A precision comes only with float32.
 HONOURS = frozenset(
     {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
-    | {"has_mask", "mask_per_head", "deterministic", "precision", "return_lse"}
+    | {"has_mask", "mask_per_head", "deterministic", "precision", "return_lse", "partial_keys"}
 )
 
 _HOPPER = (9, 0)

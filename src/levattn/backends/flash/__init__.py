@@ -12,7 +12,7 @@ __all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
 HONOURS = frozenset(
     {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
     | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
-    | {"dropout_rate", "deterministic", "precision", "return_lse"}
+    | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
 )
 
 

@@ -65,7 +65,7 @@ def _workspace_bytes(target: str, family: Family, p: AnyProblem) -> int:
         shape=(p.batch, p.q_len, p.kv_len, p.heads, p.kv_heads, *sizes),
         packed=p.packed,
         deterministic=p.deterministic,
-        float_gradients=p.dtype == "float32",
+        float_gradients=family.keeps_key_sums(p),
         mask_heads=(p.heads if p.mask_per_head else 1) if p.has_mask else 0,
     )
 

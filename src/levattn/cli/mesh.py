@@ -1,0 +1,115 @@
+"""`levattn mesh`: every way to split a call over this machine's devices, checked and timed."""
+
+import argparse
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tabulate import tabulate
+
+from levattn import api
+from levattn.cli import UsageError
+from levattn.cli.bench import trial
+from levattn.machines import detection
+from levattn.problem import LLAMA_LAYER
+from levattn.selection import BackendUnavailableError, log
+
+_AXES = ("data", "context", "model")
+_TOLERANCE = 2**-5
+"""Of a token's vector. bfloat16 rounds to 2**-9, and a wrong mask or a lost shard is far above."""
+
+
+@dataclass(frozen=True)
+class _Split:
+    sizes: tuple[int, int, int]
+    strategy: str = "auto"
+
+    def __str__(self) -> str:
+        axes = [f"{name} {size}" for name, size in zip(_AXES, self.sizes, strict=True) if size > 1]
+        return " x ".join(axes) + (f", {self.strategy}" if self.sizes[1] > 1 else "")
+
+
+def run(options: argparse.Namespace) -> int:
+    count, machine = jax.local_device_count(), detection.current()
+    if count < 2:
+        raise UsageError(
+            f"needs several devices, got one {machine.device}. "
+            "Fix: to try it on the CPU, set JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4"
+        )
+    length = options.length or count * (256 if machine.platform == "cpu" else 4096)
+    if length % count:
+        raise UsageError(f"--length must be a multiple of the {count} devices, got {length}")
+    heads = math.lcm(8, count)
+    shape: Any = {"q_len": length, "kv_len": length, "heads": 4 * heads, "kv_heads": heads}
+    rows = []
+    for split in _splits(count):
+        window = max(length // 16, 1) if split.strategy == "halo" else None
+        problem = dataclasses.replace(LLAMA_LAYER, batch=split.sizes[0], window=window, **shape)
+        inputs = trial.Inputs.draw(problem, max(length // 8, 1))
+        try:
+            rows.append({"mesh": str(split), **_compare(split, inputs, options.backend)})
+        except BackendUnavailableError as error:
+            raise UsageError(str(error)) from None
+    if options.json:
+        print(json.dumps({"device": machine.device, "length": length, "meshes": rows}, indent=2))
+    else:
+        print(
+            f"Forward + backward of packed rows of {length} tokens, on {count} x {machine.device}"
+        )
+        print(tabulate(rows, "keys", "plain", floatfmt=("", "", ".2f", ".2f", ".1e")))
+    return 0 if all(row["agrees"] for row in rows) else 1
+
+
+def _splits(count: int) -> Iterator[_Split]:
+    yield from (_Split((count, 1, 1)), _Split((1, 1, count)))
+    for strategy in ("heads", "gather", "halo"):
+        yield _Split((1, count, 1), strategy)
+    if count % 2 == 0 and count > 2:
+        yield _Split((1, 2, count // 2), "heads")
+
+
+def _compare(split: _Split, inputs: trial.Inputs, backend: str) -> dict[str, Any]:
+    alone, expected = _measure(_Split((1, 1, 1)), inputs, backend)
+    log.reset()
+    milliseconds, found = _measure(split, inputs, backend)
+    worst = float(np.max(jax.tree.leaves(jax.tree.map(_distance, found, expected))))
+    return {
+        "backend": log.decisions()[0].backend,
+        "ms": milliseconds,
+        "one_device_ms": alone,
+        "distance": worst,
+        "agrees": worst <= _TOLERANCE,
+    }
+
+
+def _measure(split: _Split, inputs: trial.Inputs, backend: str) -> tuple[float, Any]:
+    """Milliseconds, and the output with the gradients."""
+    devices = np.array(jax.local_devices()[: math.prod(split.sizes)])
+    mesh = Mesh(devices.reshape(split.sizes), _AXES)
+
+    def place(x: jax.Array) -> jax.Array:
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*_AXES[: x.ndim])))
+
+    @jax.jit
+    def both_passes(floats: Any, arrays: Any, d_out: jax.Array) -> Any:
+        options: Any = inputs.static | {"backend": backend, "context_strategy": split.strategy}
+        out, pull_back = jax.vjp(lambda x: api.attention(**x, **arrays, **options), floats)
+        return out, pull_back(d_out)
+
+    placed = jax.tree.map(place, (inputs.floats, inputs.arrays, inputs.d_out))
+    with jax.set_mesh(mesh):
+        seconds = trial.seconds_a_call(lambda: both_passes(*placed))
+        return 1000 * seconds, jax.device_get(both_passes(*placed))
+
+
+def _distance(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """That of the worst token, over its own size. Small tokens count as of the usual size."""
+    found, expected = found.astype(np.float32), expected.astype(np.float32)
+    sizes = np.linalg.norm(expected, axis=(2, 3))
+    return (np.linalg.norm(found - expected, axis=(2, 3)) / np.maximum(sizes, sizes.mean())).max()

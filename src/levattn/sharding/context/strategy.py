@@ -1,0 +1,106 @@
+"""What a strategy for context parallelism provides."""
+
+import abc
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from levattn.objection import Objection
+from levattn.problem import Problem
+from levattn.problem.operands import DECLARATIONS, Operands
+from levattn.request import ContextStrategy
+
+SMALL_ROUND = 64 * 2**20
+"""Bytes. Cutting a round any smaller would cost more in launches than it saves in memory."""
+
+
+@dataclass(frozen=True)
+class Strategy(abc.ABC):
+    """How the shards of a row get from their own blocks to calls that a backend can serve.
+
+    It describes the way there only. Results and gradients come back by the transpose of `send`.
+    """
+
+    row: Problem
+    """The whole length, with the examples and heads that these shards hold."""
+    axes: tuple[str, ...]
+    shards: int
+    keys_are_split: bool
+    """Otherwise every shard starts with all keys and values."""
+
+    name: ClassVar[ContextStrategy]
+
+    @abc.abstractmethod
+    def objection(self) -> Objection | None:
+        """Why it cannot serve the row, if it cannot."""
+
+    @property
+    @abc.abstractmethod
+    def call(self) -> Problem:
+        """What a backend is asked for."""
+
+    @abc.abstractmethod
+    def send(self, name: str, x: jax.Array) -> list[jax.Array]:
+        """From a round's share of an operand to that operand of each call. It is linear."""
+
+    def place(self, calls: list[Operands]) -> list[Operands]:
+        """Mends the operands that refer to positions, where sending has changed those."""
+        return calls
+
+    def shares(self, name: str) -> bool:
+        """Several calls read one element of the operand, so its gradient is a sum."""
+        return name != "q"
+
+    @property
+    def rounds(self) -> int:
+        """The key heads go through in this many rounds, so few copies are alive at a time."""
+        return 1
+
+    @property
+    def own_length(self) -> int:
+        return self.row.q_len // self.shards
+
+    @property
+    def index(self) -> jax.Array:
+        return lax.axis_index(self.axes)
+
+    def piece(self, **changes: Any) -> Problem:
+        """The row's problem with other sizes."""
+        p = dataclasses.replace(self.row, partial_keys=self.shares("k"), **changes)
+        return dataclasses.replace(p, mask_per_head=p.mask_per_head and p.heads > 1)
+
+    def split_axis(self, name: str, x: jax.Array) -> int | None:
+        """The axis of which a shard has only its own block."""
+        wanted = ("query", "key") if self.keys_are_split else ("query",)
+        axis = axis_of(name, *wanted)
+        broadcasts = axis is not None and name in ("mask", "bias") and x.shape[axis] == 1
+        return None if broadcasts else axis
+
+    def fewest_rounds(self, most: int, key_copies: float) -> int:
+        """A divisor of `most`, with which a round needs a quarter of the shard's own memory.
+
+        `key_copies` is how many times its own keys and values a shard gets, over all rounds.
+        """
+        p = self.row
+        numbers = p.batch * self.own_length * (p.head_size + p.value_size)
+        head = numbers * jnp.dtype(p.dtype).itemsize
+        own = 2 * head * (p.heads + p.kv_heads)  # the inputs, the output, and their gradients
+        copies = 2 * head * (p.heads + key_copies * p.kv_heads)
+        enough = math.ceil(copies / max(own / 4, SMALL_ROUND))
+        return next((n for n in range(enough, most) if most % n == 0), most)
+
+
+def axis_of(name: str, *kinds: str) -> int | None:
+    """Where the operand has an axis of one of these kinds."""
+    return next((i for i, kind in enumerate(DECLARATIONS[name].axes) if kind in kinds), None)
+
+
+def is_banded(problem: Problem) -> bool:
+    """The problem describes its mask by the queries' positions."""
+    windowed = problem.window is not None or problem.bidirectional_window is not None
+    return problem.causal or problem.shifted or windowed

@@ -1,0 +1,313 @@
+"""Context parallelism: one device's results, in less memory, with equal work."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import levattn
+from levattn import decision_log
+from levattn.machines import detection
+from levattn.problem import arguments, oracle
+from levattn.request import ContextStrategy
+from levattn.selection import dispatch
+from levattn.sharding import context
+from levattn.sharding.context import gather, strategy
+from levattn.sharding.context.rounds import InRounds
+from support.cases import anywhere, prefix_lm
+from support.hardware import skip_unless_hardware_runs
+from support.meshes import (
+    arrays,
+    assert_exact,
+    documents,
+    make_mesh,
+    normal,
+    run_on,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+SPEC = P(None, "context")
+OFFSETS = np.array([5, -3])
+DROPOUT = {"dropout_rate": 0.3, "dropout_key": np.array([0, 7], np.uint32)}
+EVERYTHING = {"segment_ids": documents(2, 32), "return_lse": True, **DROPOUT}
+FLOATS = {"sinks": normal(8), "alibi_slopes": normal(8) / 4}
+
+
+@pytest.fixture(autouse=True)
+def small_calls_take_rounds_and_runs(request, monkeypatch):
+    if "real_sizes" not in request.fixturenames:
+        monkeypatch.setattr(strategy, "SMALL_ROUND", 1)
+        monkeypatch.setattr(gather, "SHORTEST_RUN", 1)
+
+
+@pytest.fixture
+def real_sizes():
+    pass
+
+
+def dense(*shape):
+    return {"mask": normal(*shape) > -1}, {"bias": normal(*shape)}
+
+
+CASES = {  # the strategy, the sizes, the options, and more arrays to differentiate
+    "heads, everything": ("heads", {}, {"causal": True, **EVERYTHING}, FLOATS),
+    "heads, own key heads": (
+        "heads",
+        {"kv_heads": 8},
+        {"key_ranges": anywhere(2, 32, keys=32)},
+        {},
+    ),
+    "heads, odd keys": ("heads", {"kv_len": 37}, {"causal": True, "causal_offset": OFFSETS}, {}),
+    "heads, dense": ("heads", {}, *dense(1, 8, 32, 32)),
+    "heads, dense for all heads": ("heads", {}, *dense(2, 1, 32, 32)),
+    "gather, everything": ("gather", {}, {"causal": True, **EVERYTHING}, FLOATS),
+    "gather, packed": ("gather", {}, {"causal": True, "segment_ids": documents(2, 32)}, {}),
+    "gather, no mask": ("gather", {}, DROPOUT, {}),
+    "gather, odd keys": ("gather", {"kv_len": 37}, {"causal": True, "causal_offset": OFFSETS}, {}),
+    "gather, odd share": ("gather", {"q_len": 28}, {"window": 9}, {}),
+    "gather, prefix": ("gather", {}, {"key_ranges": prefix_lm(32, 20, 3), "return_lse": True}, {}),
+    "gather, dense": ("gather", {}, {"mask": normal(2, 1, 32, 32) > -1}, dense(1, 8, 32, 32)[1]),
+    "gather, padding bias": ("gather", {}, *dense(2, 1, 1, 32)),
+    "halo, everything": ("halo", {}, {"window": 5, **EVERYTHING}, FLOATS),
+    "halo, wider than a shard": (
+        "halo",
+        {},
+        {"window": 19, "key_ranges": anywhere(2, 32, keys=32)},
+        {},
+    ),
+    "halo, wider than the row": ("halo", {}, {"bidirectional_window": 99}, {}),
+    "halo, offset": (
+        "halo",
+        {},
+        {"bidirectional_window": 11, "causal": True, "causal_offset": OFFSETS},
+        FLOATS,
+    ),
+    "halo, dense": (
+        "halo",
+        {},
+        {"bidirectional_window": 3} | dense(2, 1, 32, 32)[0],
+        dense(1, 8, 1, 32)[1],
+    ),
+}
+ON_REFERENCE_TOO = [name for name in CASES if "everything" in name]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "flash") for name in CASES), *((name, "reference") for name in ON_REFERENCE_TOO)],
+)
+def test_four_shards_equal_the_oracle(devices, name, backend):
+    chosen, sizes, options, floats = CASES[name]
+    levattn.enable(backend, context_strategy=chosen)
+    inputs, d_out = arrays(batch=2, heads=8, **sizes)
+    kv_spec = P() if "kv_len" in sizes else SPEC
+    run_on(make_mesh(devices, context=4), SPEC, kv_spec, inputs | floats, d_out, **options)
+    assert f"4 context shards use the strategy {chosen}" in str(decision_log.decisions()[0])
+
+
+@pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
+def test_beside_tensor_parallelism_on_explicit_axes(devices, chosen):
+    levattn.enable(context_strategy=chosen)
+    mesh, spec = (
+        make_mesh(devices, AxisType.Explicit, context=2, model=2),
+        P(None, "context", "model"),
+    )
+    run_on(mesh, spec, spec, *arrays(heads=8, kv_heads=4), window=7)
+
+
+@pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
+def test_under_vmap_with_a_second_derivative(devices, chosen):
+    inputs, _ = arrays(batch=2, q_len=8)
+
+    def bend(x):
+        def loss(x):
+            attend = lambda x: levattn.attention(**x, window=3, context_strategy=chosen, **DROPOUT)  # noqa: E731
+            return (jax.vmap(attend)(jax.tree.map(lambda x: x[:, None], x)) ** 2).sum()
+
+        return jax.jvp(jax.grad(loss), (x,), (x,))
+
+    with jax.set_mesh(make_mesh(devices, context=4)):
+        found = jax.device_get(jax.jit(bend)(inputs))
+    jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=2e-4), found, jax.jit(bend)(inputs))
+
+
+def test_keys_that_every_shard_has_are_not_sent(devices):
+    mesh = make_mesh(devices, AxisType.Explicit, context=4)
+    _, traffic = run_on(mesh, SPEC, P(), *arrays())
+    assert set(traffic) == {"all-reduce"}  # of their gradients
+
+
+def choose(shards, length=4096, heads=32, kv_heads=8, asked="auto", whole_keys=False, **options):
+    def problem(q, k):
+        return arguments.normalise(q, k, k, **options)[0]
+
+    found = []
+    shapes = (jax.ShapeDtypeStruct((1, length, n, 128), jnp.bfloat16) for n in (heads, kv_heads))
+    jax.eval_shape(lambda *x: found.append(problem(*x)), *shapes)
+    return context.choose(found[0], ("context",), shards, not whole_keys, ContextStrategy(asked))
+
+
+@pytest.mark.parametrize(
+    ("call", "name", "reason"),
+    [
+        ({"causal": True}, "heads", "they divide the 32 heads"),
+        ({"heads": 28, "kv_heads": 4}, "gather", "8 shards do not divide the 28 heads"),
+        ({"window": 512}, "halo", "reaches only 511 keys"),
+        ({"bidirectional_window": 64}, "halo", "reaches only 128 keys"),
+        ({"window": 2048}, "heads", "same work"),
+        ({"window": 512, "segment_ids": documents(1, 4096)}, "heads", "same work"),
+        ({"bias": normal(1, 1, 1, 4096)}, "gather", "stay split"),
+        ({"whole_keys": True, "window": 8}, "gather", "has the keys already"),
+        ({"window": 8, "asked": "heads"}, "heads", "it was asked for"),
+    ],
+)
+def test_the_choice_and_its_reason(call, name, reason):
+    chosen, why = choose(8, **call)
+    assert chosen.name == name and reason in why
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ({"asked": "heads", "heads": 12, "kv_heads": 4}, "8 shards do not divide the 12 heads"),
+        ({"asked": "halo", "causal": True}, "no window.*Fix: set the context strategy to auto"),
+    ],
+)
+def test_a_strategy_that_cannot_serve_is_an_error(call, message):
+    with pytest.raises(ValueError, match=message):
+        choose(8, **call)
+
+
+def test_an_unknown_strategy_is_an_error_on_one_device_too():
+    with pytest.raises(ValueError, match=r"'ring'\. Valid names: auto, heads, gather, halo"):
+        levattn.attention(**arrays()[0], context_strategy="ring")
+
+
+def served_queries(chosen):
+    """[shards, queries]: their positions. A vmap stands in for any number of devices."""
+    own = np.arange(chosen.row.q_len, dtype=np.int32).reshape(chosen.shards, 1, -1)
+    send = jax.vmap(lambda x: jnp.concatenate(chosen.send("q_ids", x), 1)[0], axis_name="context")
+    return np.asarray(jax.jit(send)(own))
+
+
+@pytest.mark.usefixtures("real_sizes")
+@pytest.mark.parametrize(
+    ("shards", "length"), [(2, 768), (3, 3072), (4, 1024), (8, 8192), (64, 65536)]
+)
+def test_causal_work_is_equal(shards, length):
+    chosen, _ = choose(shards, length, asked="gather", causal=True)
+    served = served_queries(chosen)
+    np.testing.assert_array_equal(np.sort(served, axis=None), np.arange(length))
+    assert (np.diff(served) > 0).all()  # the kernels are fastest when the spans rise
+    assert (served + 1).sum(1).max() <= 1.001 * (served + 1).sum(1).mean()
+
+
+@pytest.mark.usefixtures("real_sizes")
+def test_packed_rows_are_balanced_where_the_shards_do_not_divide_the_heads():
+    chosen, _ = choose(8, 65536, 20, 5, causal=True, segment_ids=documents(1, 65536))
+    served, ratios = served_queries(chosen), []
+    for seed in range(200):
+        sizes = np.random.default_rng(seed).lognormal(np.log(600), 1.5, 999).astype(int) + 1
+        keys_seen = np.concatenate([np.arange(1, n + 1) for n in sizes[:200]])[:65536]
+        work = keys_seen[served].sum(1)
+        ratios.append(work.max() / work.mean())
+    assert np.median(ratios) <= 1.1 and max(ratios) <= 1.3
+
+
+def compile_row(mesh, length, heads, kv_heads, **options):
+    def shape(*sizes, dtype=jnp.bfloat16):
+        return jax.ShapeDtypeStruct(
+            (1, length, *sizes), dtype, sharding=jax.NamedSharding(mesh, SPEC)
+        )
+
+    def step(inputs, d_out, ids):
+        return with_gradients(lambda x: levattn.attention(**x, segment_ids=ids, **options))(
+            inputs, d_out
+        )
+
+    q, k = shape(heads, 128), shape(kv_heads, 128)
+    with jax.set_mesh(mesh):
+        return jax.jit(step).lower({"q": q, "k": k, "v": k}, q, shape(dtype=jnp.int32)).compile()
+
+
+@pytest.mark.usefixtures("real_sizes")
+@pytest.mark.parametrize(
+    ("shape", "shards", "most"), [((65536, 32, 8), 2, 0.70), ((131072, 20, 5), 4, 0.45)]
+)
+def test_shards_save_memory(devices, shape, shards, most):
+    def memory(shards, **options):
+        mesh = make_mesh(devices, context=shards)
+        sizes = compile_row(mesh, *shape, causal=True, **options).memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+    alone = memory(1)
+    assert memory(shards) <= most * alone
+    assert memory(shards, context_strategy="gather") <= most * alone
+
+
+@pytest.mark.usefixtures("real_sizes")
+def test_a_window_moves_only_its_halo(devices):
+    text = compile_row(make_mesh(devices, context=4), 262144, 32, 8, window=512).as_text()
+    sent = re.findall(
+        r"= \(?\w+\[([\d,]*)\].* (all-[\w-]+|collective-permute|reduce-scatter)\(", text
+    )
+    assert set(sent) == {("1,511,8,128", "collective-permute"), ("1,511", "collective-permute")}
+
+
+@pytest.fixture
+def on_one_device(monkeypatch):
+    """Gives the output and gradients of eight shards, with a vmap in place of the mesh."""
+
+    def permute(x, axes, moves):  # vmap's own needs a source for every shard
+        matrix = np.zeros((8, 8), bool)
+        matrix[tuple(zip(*moves, strict=True))] = True
+        takes = jnp.asarray(matrix)[:, jax.lax.axis_index(axes)].reshape(8, *[1] * x.ndim)
+        return jnp.where(takes, jax.lax.all_gather(x, axes), 0).sum(0, dtype=x.dtype)
+
+    def run(backend, name, inputs, d_out, **options):
+        problem, whole = arguments.normalise(**inputs, **options)
+        chosen, _ = context.choose(problem, ("context",), 8, True, ContextStrategy(name))
+        runner = dispatch.decide(chosen.call, detection.current(), backend)
+
+        def serve(own, d_out):
+            def attend(x):
+                return runner.attend(chosen.call, own._replace(**x), InRounds(chosen)).out
+
+            return with_gradients(attend)({name: getattr(own, name) for name in "qkv"}, d_out)
+
+        blocks = jax.tree.map(lambda x: x.reshape(len(x), 8, -1, *x.shape[2:]), (whole, d_out))
+        found = jax.jit(jax.vmap(serve, 1, 1, axis_name="context"))(*blocks)
+        return {name: x.reshape(len(x), -1, *x.shape[3:]) for name, x in found.items()}
+
+    monkeypatch.setattr(jax.lax, "ppermute", permute)
+    return run
+
+
+@pytest.mark.parametrize("backend", ["flash", "cudnn"])
+@pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
+def test_every_shards_call_on_one_device(on_one_device, backend, chosen):
+    """It needs no mesh, so it runs on one GPU too."""
+    skip_unless_hardware_runs(backend)
+    inputs, d_out = arrays(batch=1, q_len=1024, heads=8, size=64, dtype=jnp.bfloat16)
+    options = {"window": 300, "segment_ids": documents(1, 1024, 0.003)}
+    assert_exact(
+        on_one_device(backend, chosen, inputs, d_out, **options), d_out, **inputs, **options
+    )
+
+
+@pytest.mark.parametrize("backend", ["flash", "reference"])
+@pytest.mark.parametrize("chosen", ["heads", "gather"])
+def test_eight_shards_are_as_accurate_as_one_device(on_one_device, backend, chosen):
+    inputs, d_out = arrays(batch=1, q_len=512, heads=8, size=64, dtype=jnp.bfloat16)
+    exact = oracle.evaluate(d_out, **inputs, causal=True)
+    alone = with_gradients(lambda x: levattn.attention(**x, causal=True, backend=backend))
+    results = on_one_device(backend, chosen, inputs, d_out, causal=True), alone(inputs, d_out)
+    for name, expected in exact.items():
+        sharded, one = (np.linalg.norm(np.float32(x[name]) - expected) for x in results)
+        assert sharded <= 1.2 * one, (name, sharded / one)
