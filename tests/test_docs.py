@@ -41,6 +41,12 @@ def test_every_argument_is_documented(function, name):
     assert [p for p in parameters if f"`{p}`" not in page] == []
 
 
+def test_every_variable_is_in_the_table():
+    source = "".join(path.read_text() for path in (DOCS.parent / "src").rglob("*.py"))
+    table = (DOCS / "configuration.md").read_text().split("## Environment variables")[1]
+    assert [name for name in re.findall(r"LEVATTN_\w+", source) if f"`{name}" not in table] == []
+
+
 def test_the_help_lists_every_machine(capsys):
     with pytest.raises(SystemExit):
         cli.main(["explain", "--help"])

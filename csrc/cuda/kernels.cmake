@@ -1,5 +1,10 @@
 # Adds the GPU kernels to _native.
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.2)
+  message(FATAL_ERROR "The GPU kernels need CUDA 12.2 or later, got ${CMAKE_CUDA_COMPILER_VERSION} "
+                      "(${CMAKE_CUDA_COMPILER}). Fix: name a newer nvcc in CUDACXX, or set "
+                      "LEVATTN_CUDA=OFF to build without them.")
+endif()
 
 if(NOT DEFINED LEVATTN_CUDA_ARCHITECTURES)
   set(LEVATTN_CUDA_ARCHITECTURES "$ENV{LEVATTN_CUDA_ARCHITECTURES}")

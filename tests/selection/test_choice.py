@@ -3,12 +3,13 @@
 import dataclasses
 import re
 
+import jax
 import pytest
 
 from levattn import AttentionBackend, request
 from levattn.backends import BACKENDS
 from levattn.backends.flash import families
-from levattn.machines import MACHINES
+from levattn.machines import MACHINES, packages
 from levattn.machines.native import Build, LoadFailure
 from levattn.machines.nvidia import Driver
 from levattn.objection import Objection
@@ -427,3 +428,13 @@ def test_names_are_read_as_people_type_them(written, meant):
 def test_a_bad_name_lists_the_valid_ones(written, fragment):
     with pytest.raises(ValueError, match=f"{fragment}.*auto, flash, cudnn, reference, levanter"):
         request.parse(written)
+
+
+@pytest.mark.parametrize(
+    ("newest", "plugin", "major"),
+    [((13, 0), None, 13), ((13, 0), "jax_cuda12_plugin", 12), ((12, 2), "jax_cuda13_plugin", 12)],
+)
+def test_the_cudnn_fix_keeps_jax_and_suits_the_driver(newest, plugin, major):
+    found = packages.cuda_major(Driver(version="1", cuda=newest), plugin)
+    fix = reasons(decide(machine("h100", cudnn_version=None, cuda_major=found), "cudnn"), "cudnn")
+    assert_mentions(fix, f'"jax[cuda{major}]=={jax.__version__}"', f"nvidia-cudnn-cu{major} ")

@@ -6,17 +6,15 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from levattn.backends.limits import AMPERE, USE_NEWER_GPU
+from levattn.machines import packages
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build, LoadFailure
 from levattn.objection import Objection
 from levattn.request import AttentionBackend
 
 _REINSTALL = "pip install --force-reinstall --no-deps ."
-REBUILD = f"in levattn's source, with nvcc on PATH, run `LEVATTN_CUDA=ON {_REINSTALL}`"
-UPGRADE_CUDNN = (
-    'pip install --upgrade "jax[cuda13]" nvidia-cudnn-cu13 nvidia-cuda-nvrtc, '
-    "and take any other cuDNN off LD_LIBRARY_PATH"
-)
+_REBUILD = "in levattn's source, with nvcc on PATH, run `{}LEVATTN_CUDA=ON " + _REINSTALL + "`"
+REBUILD = _REBUILD.format("")
 
 _UNREGISTERED = ("No registered implementation", "No FFI handler registered")
 """How XLA has worded it, in different releases."""
@@ -26,6 +24,11 @@ def rebuild(environment: Environment) -> str:
     """The fix for a bad build. A machine with no NVIDIA GPU needs no nvcc."""
     has_gpu = environment.platform == "cuda" or environment.driver is not None
     return REBUILD if has_gpu else f"in levattn's source, run `{_REINSTALL}`"
+
+
+def upgrade_cudnn(environment: Environment) -> str:
+    command = packages.upgrade_cudnn(environment.cuda_major)
+    return f"run `{command}`, and take any other cuDNN off LD_LIBRARY_PATH"
 
 
 def load_failure(environment: Environment) -> Iterator[Objection]:
@@ -47,7 +50,7 @@ def _failed_probe(backend: AttentionBackend, environment: Environment) -> Iterat
     error = dict(environment.failed_probes).get(backend)
     if error is None:
         return
-    fix = rebuild(environment) if backend is AttentionBackend.FLASH else UPGRADE_CUDNN
+    fix = rebuild(environment) if backend is AttentionBackend.FLASH else upgrade_cudnn(environment)
     if any(words in error for words in _UNREGISTERED):
         platform = environment.platform
         yield Objection(f"its custom call is not registered for {platform} ({error})", fix)
@@ -57,13 +60,14 @@ def _failed_probe(backend: AttentionBackend, environment: Environment) -> Iterat
 
 def _ffi_version(build: Build, environment: Environment) -> Iterator[Objection]:
     if environment.ffi_version is not None and build.ffi_version > environment.ffi_version:
+        major = environment.cuda_major if environment.platform == "cuda" else None
         built, installed = (
             "{}.{}".format(*v) for v in (build.ffi_version, environment.ffi_version)
         )
         yield Objection(
             f"the compiled module needs FFI version {built} (jaxlib {build.jaxlib}), "
             f"but jaxlib {environment.jaxlib} has {installed}",
-            f'pip install "jax>={build.jaxlib}", or {rebuild(environment)}',
+            f"run `{packages.install_jax(major, build.jaxlib)}`, or {rebuild(environment)}",
         )
 
 
@@ -95,7 +99,7 @@ def _gpu_code(build: Build, environment: Environment) -> Iterator[Objection]:
 
 def _rebuild_for(capability: tuple[int, int]) -> str:
     name = "90a" if capability == (9, 0) else "{}{}".format(*capability)
-    return f"set LEVATTN_CUDA_ARCHITECTURES={name} and, {REBUILD}"
+    return _REBUILD.format(f"LEVATTN_CUDA_ARCHITECTURES={name} ")
 
 
 def _needs_ptx(build: Build, capability: tuple[int, int]) -> bool:

@@ -36,7 +36,7 @@ def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
     elif environment.platform != "cuda":
         yield Objection(
             f"needs an NVIDIA GPU, got platform {environment.platform}",
-            'run on one, with JAX\'s CUDA plugin (pip install "jax[cuda13]")',
+            "run on one, with levattn's `cuda` or `cuda12` extra",
         )
 
 

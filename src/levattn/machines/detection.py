@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from levattn.machines import native, nvidia
+from levattn.machines import native, nvidia, packages
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 
@@ -58,6 +58,7 @@ def _detect(backend: str) -> Environment:
         driver=driver,
         idle_gpu=_idle_gpu(unused) if unused and not hidden else None,
         hidden_gpu=hidden,
+        cuda_major=packages.cuda_major(driver, cuda_plugin()),
         cudnn_version=_cudnn_version() if cuda else None,
         build=native.load(),
         jaxlib=jaxlib.__version__,
@@ -92,13 +93,12 @@ def _hidden_gpu(driver: nvidia.Driver) -> Objection | None:
 
 def _idle_gpu(driver: nvidia.Driver) -> Objection:
     situation = _ON_THE_CPU.format(driver.gpus[0])
-    extra = "cuda12" if driver.cuda and driver.cuda[0] < 13 else "cuda13"
-    install = f'pip install "jax[{extra}]=={jax.__version__}"'
+    install = packages.install_jax(packages.cuda_major(driver, cuda_plugin()))
     if cuda_plugin() is None:
         return Objection(f"{situation} JAX's CUDA plugin is not installed", install)
     return Objection(
         f"{situation} JAX's CUDA plugin did not start with {driver}",
-        f"{install}, and read the error that JAX logged at start-up",
+        f"run `{install}`, and read the error that JAX logged at start-up",
     )
 
 

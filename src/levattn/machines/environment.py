@@ -24,6 +24,8 @@ class Environment:
     """Why JAX runs on the CPU although the machine has an NVIDIA GPU, unasked."""
     hidden_gpu: Objection | None = None
     """The setting with which the user keeps JAX off the machine's NVIDIA GPU."""
+    cuda_major: int = 13
+    """Of the CUDA packages that suit this driver and install."""
     cudnn_version: int | None = None
     """As cuDNN counts: 91900 is 9.19.0. None when JAX cannot load it."""
     build: Build | LoadFailure

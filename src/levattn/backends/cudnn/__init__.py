@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from levattn.backends import limits
 from levattn.backends.cudnn.graph import Graph
 from levattn.backends.cudnn.passes import backward, forward
-from levattn.backends.install import UPGRADE_CUDNN
+from levattn.backends.install import upgrade_cudnn
 from levattn.machines.environment import Environment, cudnn_release
 from levattn.objection import Objection
 from levattn.problem import Problem
@@ -54,16 +54,17 @@ def _install(machine: Environment) -> Iterator[Objection]:
     capability, version = machine.compute_capability, machine.cudnn_version
     if capability is None:
         return
+    fix = upgrade_cudnn(machine)
     if version is None:
-        yield Objection("JAX cannot load the cuDNN library", UPGRADE_CUDNN)
+        yield Objection("JAX cannot load the cuDNN library", fix)
         return
     found = cudnn_release(version)
     if version < 90200:
-        yield Objection(f"needs cuDNN 9.2 or later, got {found}", UPGRADE_CUDNN)
+        yield Objection(f"needs cuDNN 9.2 or later, got {found}", fix)
     if version in (91000, 91001):
-        yield Objection(f"cuDNN's front end refuses version {found}, for known bugs", UPGRADE_CUDNN)
+        yield Objection(f"cuDNN's front end refuses version {found}, for known bugs", fix)
     if capability == (10, 3) and version < 91100:
-        yield Objection(f"needs cuDNN 9.11 or later on sm_103, got {found}", UPGRADE_CUDNN)
+        yield Objection(f"needs cuDNN 9.11 or later on sm_103, got {found}", fix)
 
 
 def _size_limit(machine: Environment) -> int:

@@ -1,0 +1,49 @@
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  wheel:
+    strategy:
+      matrix:
+        cuda: [12, 13]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]  # the aarch64 wheels are untested on a GPU
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: scripts/build-wheel ${{ matrix.cuda }}
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Train with the wheel, outside the checkout
+        working-directory: ${{ runner.temp }}
+        run: |
+          pip install --constraint "$GITHUB_WORKSPACE/constraints.txt" "$GITHUB_WORKSPACE"/dist/*.whl
+          levattn doctor --require flash
+          python -m levattn.demo demo.yaml
+      - uses: actions/upload-artifact@v4
+        with:
+          name: cuda${{ matrix.cuda }}-${{ runner.arch }}
+          path: dist/*.whl
+
+  publish:
+    if: github.ref_type == 'tag'
+    needs: wheel
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          merge-multiple: true
+      - run: gh release create "$GITHUB_REF_NAME" ./*.whl --repo "$GITHUB_REPOSITORY" --draft
+        env:
+          GH_TOKEN: ${{ github.token }}
