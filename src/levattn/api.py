@@ -19,7 +19,11 @@ from levattn.sharding import paged as paged_sharding
 
 
 def enable(
-    backend: RequestLike = "auto", *, deterministic: bool = False, context_strategy: str = "auto"
+    backend: RequestLike = "auto",
+    *,
+    deterministic: bool = False,
+    precise_gradients: bool = False,
+    context_strategy: str = "auto",
 ) -> None:
     """Does what `attention_backend` and the other YAML keys do.
 
@@ -28,7 +32,14 @@ def enable(
     """
     from levattn import plugin  # only those who call `enable` need it
 
-    settings.replace(_settings(backend, deterministic, context_strategy))
+    settings.replace(
+        _settings(
+            backend,
+            context_strategy,
+            deterministic=deterministic,
+            precise_gradients=precise_gradients,
+        )
+    )
     plugin.activate()
     agreement.join()
 
@@ -38,6 +49,7 @@ def configure[Config](
     backend: RequestLike = "auto",
     *,
     deterministic: bool = False,
+    precise_gradients: bool = False,
     context_strategy: str = "auto",
 ) -> Config:
     """A copy of a Levanter config that carries our keys, as if it had been read from YAML.
@@ -48,16 +60,26 @@ def configure[Config](
 
     if not dataclasses.is_dataclass(config) or isinstance(config, type):
         raise TypeError(f"config must be a config such as TrainLmConfig(...), got {config!r}.")
-    copy = carrier.with_keys(config, _settings(backend, deterministic, context_strategy))
+    copy = carrier.with_keys(
+        config,
+        _settings(
+            backend,
+            context_strategy,
+            deterministic=deterministic,
+            precise_gradients=precise_gradients,
+        ),
+    )
     if not carrier.is_enabled_by_a_call():
         carrier.adopt(copy)
     return copy
 
 
-def _settings(backend: RequestLike, deterministic: bool, strategy: str) -> settings.Settings:
-    if not isinstance(deterministic, bool):
-        raise TypeError(f"deterministic must be True or False, got {deterministic!r}.")
-    return settings.Settings(request.parse(backend), deterministic, ContextStrategy.parse(strategy))
+def _settings(backend: RequestLike, strategy: str, **flags: bool) -> settings.Settings:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}.")
+    chosen = ContextStrategy.parse(strategy)
+    return settings.Settings(request.parse(backend), context_strategy=chosen, **flags)
 
 
 def attention(
@@ -80,6 +102,7 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     deterministic: bool | None = None,
+    precise_gradients: bool | None = None,
     precision: PrecisionLike = None,
     return_lse: bool = False,
     spec: PartitionSpec | None = None,
@@ -112,6 +135,8 @@ def attention(
         dropout_key: A JAX random key, needed when the rate is not 0.
         deterministic: Repeats must give equal gradient bits. None means as enabled. XLA's
             determinism flags turn it on in any case.
+        precise_gradients: Keeps dq and dk accurate when one key has nearly all of a query's weight.
+            None means as enabled.
         precision: Of the matrix products of float32 inputs, as in `jax.numpy.einsum`.
         return_lse: Also return the log-sum-exp, with which `levattn.merge` joins results.
         spec: How q is split over the mesh. Only a traced q on Auto axes needs it; without it,
@@ -147,6 +172,7 @@ def attention(
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         deterministic=deterministic,
+        precise_gradients=precise_gradients,
         precision=precision,
         return_lse=return_lse,
     )

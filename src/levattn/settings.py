@@ -26,6 +26,7 @@ class Settings:
     request: Request | None = None
     deterministic: bool = False
     context_strategy: ContextStrategy = ContextStrategy.AUTO
+    precise_gradients: bool = False
 
 
 def current() -> Settings:

@@ -186,6 +186,15 @@ def test_the_context_strategy(parse):
         parse(f"{key}: heads")
 
 
+def test_precise_gradients(parse):
+    parse("attention_backend: auto\nmodel: {attention-precise-gradients: 'Yes'}")
+    assert settings.current() == settings.Settings(request.AUTO, precise_gradients=True)
+    with pytest.raises(
+        ConfigError, match="precise_gradients is true, but attention_backend is lev"
+    ):
+        parse("attention_backend: levanter\nattention_precise_gradients: true")
+
+
 def test_help_lists_the_keys(parse, capsys):
     with pytest.raises(SystemExit):
         parse("", "--help")

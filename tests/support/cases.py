@@ -150,7 +150,8 @@ def both_passes(backend, call, transform=lambda attend: attend):
 def checker(call, d_out):
     """A function that asserts that results are right."""
     tf32 = call.get("precision") == "default" and jax.default_backend() == "gpu"
-    call = {name: x for name, x in call.items() if name not in ("deterministic", "precision")}
+    no_meaning = ("deterministic", "precise_gradients", "precision")
+    call = {name: x for name, x in call.items() if name not in no_meaning}
     deviations = oracle.judge(d_out, tf32=tf32, **call)
     like = call | {"out": call["q"], "lse": np.float32(0)}
 
@@ -304,6 +305,9 @@ CASES = {
         for size in (64, 128, 192, 256)
     },
     "mask-patches-per-head": case(length=450, size=128, mask=patches(4, 450, 450, size=150)),
+    "everything-precise": case(
+        segment_ids=PACKED, precise_gradients=True, return_lse=True, **_EVERYTHING
+    ),
     "mask-patches-deterministic": case(
         length=450, size=128, mask=patches(450, 450, size=150), deterministic=True
     ),
@@ -373,7 +377,8 @@ def random_case(seed):
 MAY_DECLINE = {
     "reference": lambda problem, machine: False,
     "flash": lambda problem, machine: (
-        machine.platform != "cpu" and (problem.precision == "highest" or problem.head_size > 256)
+        machine.platform != "cpu"
+        and (problem.precision == "highest" or problem.head_size > 256 or problem.precise_gradients)
     ),
     "cudnn": lambda problem, machine: (
         problem.has_bias
@@ -383,6 +388,7 @@ MAY_DECLINE = {
         or problem.soft_cap is not None
         or problem.dropout_rate > 0
         or problem.deterministic
+        or problem.precise_gradients
         or problem.dtype == "float32"
         or max(problem.head_size, problem.value_size) > 128
         or problem.batch > 65535

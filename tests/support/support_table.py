@@ -31,6 +31,7 @@ FEATURES = {
     "Sinks": {"has_sinks": True},
     "Dropout": {"dropout_rate": 0.1},
     "Deterministic": {"deterministic": True},
+    "Precise gradients": {"precise_gradients": True},
     "Head size 20": {"head_size": 20, "value_size": 20},
     "Head size 256": {"head_size": 256, "value_size": 256},
     "Head size 192, value size 128": {"head_size": 192},

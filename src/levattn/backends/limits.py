@@ -10,8 +10,12 @@ USE_NEWER_GPU = "run on an A100 or a later GPU"
 
 AMPERE = (8, 0)
 
+NO_PRECISE_GRADIENTS = Objection(
+    "has no precise gradients here", "remove attention_precise_gradients"
+)
 
 _WORDS = {
+    "precise_gradients": NO_PRECISE_GRADIENTS,
     "soft_cap": Objection("has no soft cap, got {}"),
     "has_sinks": Objection("has no attention sinks"),
     "has_bias": Objection("takes no bias"),

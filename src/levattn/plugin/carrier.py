@@ -30,6 +30,7 @@ def with_keys(config: Any, asked: Settings) -> Any:
     state = vars(config) | {
         keys.BACKEND: names[0] if len(names) == 1 else names,
         keys.DETERMINISTIC: asked.deterministic,
+        keys.PRECISE_GRADIENTS: asked.precise_gradients,
         keys.CONTEXT_STRATEGY: asked.context_strategy.value,
     }
     return instantiate(vars(type(config)).get("levattn_stock", type(config)), state)
@@ -45,11 +46,8 @@ def instantiate(stock: type, state: dict[str, Any]) -> Any:
 def adopt(config: Any, *, awaits_its_run: bool = True) -> None:
     """Enables what a config with our keys asks for."""
     global _last
-    levattn.enable(
-        getattr(config, keys.BACKEND),
-        deterministic=getattr(config, keys.DETERMINISTIC),
-        context_strategy=getattr(config, keys.CONTEXT_STRATEGY),
-    )
+    options = {keys.keyword(key): getattr(config, key) for key in keys.OPTIONS}
+    levattn.enable(getattr(config, keys.BACKEND), **options)
     _last = _Adopted(settings.current(), awaits_its_run)
 
 
@@ -93,6 +91,7 @@ def _subclass(stock: Any) -> Any:
         [
             (keys.BACKEND, str | list[str], dataclasses.field(default="auto", kw_only=True)),
             (keys.DETERMINISTIC, bool, dataclasses.field(default=False, kw_only=True)),
+            (keys.PRECISE_GRADIENTS, bool, dataclasses.field(default=False, kw_only=True)),
             (keys.CONTEXT_STRATEGY, str, dataclasses.field(default="auto", kw_only=True)),
         ],
         bases=(stock,),

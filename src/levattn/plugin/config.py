@@ -18,6 +18,7 @@ _HELP = {
     keys.BACKEND: f"One of {', '.join(AttentionBackend)}, or a list of them, best first. "
     "Without it, attention is stock Levanter's.",
     keys.DETERMINISTIC: "true: attention's gradients have equal bits on repeats.",
+    keys.PRECISE_GRADIENTS: "true: they stay accurate when one key has nearly all the weight.",
     keys.CONTEXT_STRATEGY: f"How context shards share a row: one of {', '.join(ContextStrategy)}.",
 }
 

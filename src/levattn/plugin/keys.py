@@ -10,7 +10,9 @@ from levattn.settings import Settings
 
 BACKEND = "attention_backend"
 DETERMINISTIC = "attention_deterministic"
+PRECISE_GRADIENTS = "attention_precise_gradients"
 CONTEXT_STRATEGY = "attention_context_strategy"
+OPTIONS = (DETERMINISTIC, PRECISE_GRADIENTS, CONTEXT_STRATEGY)
 SECTIONS = ("model", "trainer")
 """The keys belong at the top level, but mean the same under these."""
 
@@ -20,6 +22,11 @@ _LEVANTERS_SWITCHES = (_LEVANTERS_KEY, "use_flash_attention", "attention_impleme
 
 class ConfigError(ValueError):
     """The config's attention settings cannot be obeyed. The message says what to change."""
+
+
+def keyword(key: str) -> str:
+    """The name of one of `OPTIONS` in `levattn.enable` and in `Settings`."""
+    return key.removeprefix("attention_")
 
 
 def from_command_line(key: str) -> str:
@@ -32,17 +39,18 @@ def take(
 ) -> Settings | None:
     """Removes our keys from a config that is not yet decoded. None if it asks for nothing."""
     found = _pop_keys(raw, stock_keys)
-    backends = {place: _request(place, value) for place, value in found[BACKEND].items()}
-    flags = {place: _flag(place, value) for place, value in found[DETERMINISTIC].items()}
-    wanted = _one_value(BACKEND, backends) or default
-    deterministic = bool(_one_value(DETERMINISTIC, flags))
-    strategies = {place: _strategy(place, x) for place, x in found[CONTEXT_STRATEGY].items()}
-    strategy = _one_value(CONTEXT_STRATEGY, strategies) or ContextStrategy.AUTO
-    if deterministic:
-        _needs_our_backends(f"{DETERMINISTIC} is true", wanted)
-    if strategy is not ContextStrategy.AUTO:
-        _needs_our_backends(f"{CONTEXT_STRATEGY} is {strategy}", wanted)
-    return None if wanted is None else Settings(wanted, deterministic, strategy)
+    readers = {BACKEND: _request, CONTEXT_STRATEGY: _strategy}
+    values = {
+        key: _one_value(key, {at: readers.get(key, _flag)(at, x) for at, x in places.items()})
+        for key, places in found.items()
+    }
+    wanted = values[BACKEND] or default
+    options = {key: values[key] for key in OPTIONS if values[key] not in (None, False, "auto")}
+    for key, value in options.items():
+        _needs_our_backends(f"{key} is {str(value).lower()}", wanted)
+    if wanted is None:
+        return None
+    return Settings(wanted, **{keyword(key): value for key, value in options.items()})
 
 
 def _needs_our_backends(wish: str, wanted: Request | None) -> None:
@@ -77,7 +85,7 @@ def check_model(model: object, wanted: Request) -> None:
 
 def _pop_keys(raw: dict[str, Any], stock_keys: set[str]) -> dict[str, dict[str, Any]]:
     """For each of our keys, its values by the place where they stood."""
-    found: dict[str, dict[str, Any]] = {BACKEND: {}, DETERMINISTIC: {}, CONTEXT_STRATEGY: {}}
+    found: dict[str, dict[str, Any]] = {key: {} for key in (BACKEND, *OPTIONS)}
     for key, places in found.items():
         if (place := from_command_line(key)) in raw:
             places[place] = raw.pop(place)

@@ -77,7 +77,8 @@ def _translate(
         return translator.translate(bound)
     except (TypeError, ValueError) as error:
         allowed = {AttentionBackend.AUTO, AttentionBackend.LEVANTER} & set(wanted.backends)
-        if not allowed or settings.current().deterministic:  # Levanter would ignore that key
+        asked = settings.current()
+        if not allowed or asked.deterministic or asked.precise_gradients:  # Levanter ignores those
             raise
         _warn_once(f"levattn: using levanter for a call that the other backends refuse: {error}")
         return None

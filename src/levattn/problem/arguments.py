@@ -41,6 +41,7 @@ def normalise(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     deterministic: bool | None = None,
+    precise_gradients: bool | None = None,
     precision: PrecisionLike = None,
     return_lse: bool = False,
 ) -> tuple[Problem, Operands]:
@@ -111,6 +112,7 @@ def normalise(
         soft_cap=values.soft_cap(soft_cap),
         dropout_rate=dropout_rate,
         deterministic=_deterministic(deterministic),
+        precise_gradients=_as_enabled("precise_gradients", precise_gradients),
         precision=values.precision(precision, q.dtype),
         return_lse=values.flag("return_lse", return_lse),
     )
@@ -151,10 +153,12 @@ def _key(value: Any) -> jax.Array:
     return value
 
 
+def _as_enabled(name: str, value: bool | None) -> bool:
+    return getattr(settings.current(), name) if value is None else values.flag(name, value)
+
+
 def _deterministic(value: bool | None) -> bool:
-    asked = (
-        settings.current().deterministic if value is None else values.flag("deterministic", value)
-    )
+    asked = _as_enabled("deterministic", value)
     return asked or detection.xla_flags_ask_for_determinism()
 
 

@@ -47,6 +47,8 @@ class Problem:
     dropout_rate: float = 0.0
     deterministic: bool = False
     """Repeats of the backward pass must give equal bits."""
+    precise_gradients: bool = False
+    """The gradients must not suffer from the rounding of the output."""
     precision: PrecisionLike = None
     """Of the matrix products. Always None for 16-bit inputs, whose products it cannot change."""
     return_lse: bool = False
@@ -88,6 +90,7 @@ class Problem:
             f"soft_cap={self.soft_cap}": self.soft_cap is not None,
             f"dropout={self.dropout_rate:g}": self.dropout_rate > 0,
             "deterministic": self.deterministic,
+            "precise": self.precise_gradients,
             "lse": self.return_lse,
         }
         return " ".join(words + [text for text, present in details.items() if present])

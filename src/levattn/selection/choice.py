@@ -119,6 +119,8 @@ def _against_levanter(
             "serves only calls made by a Levanter model, got plain arrays",
             'pass backend="auto"',
         )
+    if isinstance(problem, Problem) and problem.precise_gradients:
+        yield limits.NO_PRECISE_GRADIENTS
     # XLA's flags are Levanter's to obey, but it never sees our key.
     asked_of_us = isinstance(problem, Problem) and problem.deterministic
     if (

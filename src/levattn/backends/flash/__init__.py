@@ -13,6 +13,7 @@ HONOURS = frozenset(
     {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
     | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
     | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
+    | {"precise_gradients"}
 )
 
 
@@ -21,6 +22,7 @@ def objections(problem: Problem, machine: Environment) -> list[Objection]:
     return [
         *needs.objections(machine, problem.dtype, problem.precision),
         *(limits.sizes_up_to(family.largest_size, problem) if family.largest_size else ()),
+        *([limits.NO_PRECISE_GRADIENTS] if problem.precise_gradients and family.on_gpu else ()),
     ]
 
 

@@ -1,5 +1,6 @@
 """The forward and backward pass on the compiled kernels. csrc/call.h describes their arrays."""
 
+import dataclasses
 import math
 from collections.abc import Set
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from levattn.backends import remainder
 from levattn.backends.contract import Saved
 from levattn.backends.flash import families, float32, plan, targets
 from levattn.backends.flash.families import Family
@@ -27,6 +29,8 @@ class _Stats(NamedTuple):
     lse_rest: jax.Array | None
     """What rounding took off it. Beside a bias of -1e9 that is the whole of log(n)."""
     scales: float32.Scales | None
+    out_rest: jax.Array | None = None
+    """For precise gradients."""
 
 
 class _Call:
@@ -89,6 +93,8 @@ def _padded(x: Struct, family: Family) -> Struct:
 
 
 def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
+    if remainder.is_kept(problem):
+        return _forward_in_float32(problem, machine, operands)
     p, call = problem, _Call(problem, machine, operands)
     scales = float32.Scales.of(p, call.operands) if call.family.narrows(p) else None
     by_head = Struct((p.batch, p.heads, p.q_len), jnp.float32)
@@ -108,6 +114,15 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
     return Saved(Result(out, lse), _Stats(found["lse"], found.get("lse_rest"), scales))
 
 
+def _forward_in_float32(problem: Problem, machine: Environment, operands: Operands) -> Saved:
+    """The CPU kernel computes in float32 anyway, and with such inputs it stores its output so."""
+    wide = {name: getattr(operands, name).astype(jnp.float32) for name in "qkv"}
+    in_float32 = dataclasses.replace(problem, dtype="float32")
+    (out, lse), stats = forward(in_float32, machine, operands._replace(**wide))
+    out, rest = remainder.split(out, problem.dtype)
+    return Saved(Result(out, lse), stats._replace(out_rest=rest))
+
+
 def backward(
     problem: Problem,
     machine: Environment,
@@ -117,7 +132,8 @@ def backward(
     wanted: Set[str],
 ) -> Gradients:
     p, call, scales = problem, _Call(problem, machine, operands), saved.stats.scales
-    lse, (d_out, d_lse) = _settle(saved.stats, cotangent)
+    lse, cotangent = _settle(saved.stats, cotangent)
+    d_out, d_lse = remainder.into_cotangent(cotangent, saved.stats.out_rest)
     out, narrowed = saved.result.out, None
     if scales is not None:
         narrowed = float32.Backward(p, scales, d_out, d_lse)

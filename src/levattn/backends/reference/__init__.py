@@ -14,6 +14,7 @@ HONOURS = frozenset(
     {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
     | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
     | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
+    | {"precise_gradients"}
 )
 
 

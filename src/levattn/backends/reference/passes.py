@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from levattn.backends import remainder
 from levattn.backends.contract import Saved
 from levattn.backends.reference.factors import Scaled, with_difference
 from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, SUM_OVER_ROWS, Tiling
@@ -53,7 +54,7 @@ def _finite(peak: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
     tiles = Tiling(problem, machine, operands)
-    rows = tiles.q.shape[1:-1]
+    rows, is_precise = tiles.q.shape[1:-1], remainder.is_kept(problem)
 
     def absorb(q: Scaled, i: jax.Array, j: jax.Array, state: _Softmax) -> _Softmax:
         logits = jnp.where(tiles.visible(i, j), tiles.scores(q, i, j), -jnp.inf)
@@ -65,7 +66,7 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
             peak, state.total * decay + weights.sum(-1), state.weighted * decay[..., None] + values
         )
 
-    def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def query_block(i: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
         # A sink is a first key whose value is zero.
         sinks = tiles.zeros(rows) + (-jnp.inf if tiles.sinks is None else tiles.sinks)
         start = _Softmax(
@@ -74,11 +75,15 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
         state = tiles.fold_keys(i, functools.partial(absorb, tiles.scaled_q.block(i), i), start)
         total = jnp.where(state.total == 0, 1, state.total)
         out = state.weighted / (total[..., None] * (1 - problem.dropout_rate))
-        return out.astype(problem.dtype), state.peak, jnp.log(total)
+        parts = (
+            remainder.split(out, problem.dtype) if is_precise else (out.astype(problem.dtype), None)
+        )
+        return parts, state.peak, jnp.log(total)
 
-    out, peak, log_total = lax.map(query_block, tiles.rows.indices())
+    parts, peak, log_total = lax.map(query_block, tiles.rows.indices())
+    out, rest = jax.tree.map(tiles.join_queries, parts)
     lse = tiles.join_queries(peak + log_total).astype(jnp.float32) if problem.return_lse else None
-    return Saved(Result(tiles.join_queries(out), lse), Stats(_finite(peak), log_total))
+    return Saved(Result(out, lse), (Stats(_finite(peak), log_total), rest))
 
 
 class _Block(NamedTuple):
@@ -102,7 +107,8 @@ def backward(
     wanted: Set[str],
 ) -> Gradients:
     tiles = Tiling(problem, machine, operands)
-    stats: Stats = saved.stats
+    stats, rest = saved.stats
+    cotangent = remainder.into_cotangent(cotangent, rest)
     gain = 1 / (1 - problem.dropout_rate)
     delta = (saved.result.out.astype(tiles.wide) * cotangent.out.astype(tiles.wide)).sum(-1)
     if cotangent.lse is not None:

@@ -92,7 +92,7 @@ class Tiling:
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
         # A log-sum-exp is for merging, and keeps the full precision of the scores.
-        narrow = self.factor.itemsize == 2 and not problem.return_lse
+        narrow = self.factor.itemsize == 2 and not (problem.return_lse or problem.precise_gradients)
         self.scaled_q, self._scaled_k = map(in_float16 if narrow else Scaled, (self.q, self.k))
         self.bias = None if operands.bias is None else self.pad_dense(operands.bias)
         self.slopes = None if operands.slopes is None else self.per_head(operands.slopes)

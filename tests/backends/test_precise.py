@@ -1,0 +1,101 @@
+"""`precise_gradients` on inputs where a few keys have nearly all the weight."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import levattn
+import peaked
+from levattn import machines, request
+from levattn.backends import checkpoint_names
+from levattn.machines import detection
+from levattn.problem import oracle
+from levattn.selection import select
+from support.cases import problem_of, quick_jit
+from support.meshes import make_mesh
+
+HARD, HARDEST = "The first key's logit is 10 above the rest", "The same, 16 above"
+
+
+@functools.cache
+def step(attend):
+    return quick_jit(lambda floats, d_out: jax.vjp(attend, floats)[1](d_out)[0])
+
+
+@functools.cache
+def exact(name):
+    # With fewer keys, the hardest leaves the others so little weight that float32 is the limit.
+    floats, d_out = peaked.draw(name, 2048 if name == HARDEST else 256, jnp.bfloat16)
+    wide = {n: x.astype(np.float32) for n, x in floats.items()}
+    return floats, d_out, oracle.evaluate(d_out, **wide, causal=True)
+
+
+def errors(attend, name):
+    floats, d_out, expected = exact(name)
+    found, size = step(attend)(floats, d_out), np.linalg.norm
+    return np.array([size(np.float32(found[n]) - expected[n]) / size(expected[n]) for n in "qkv"])
+
+
+def unfused(x):
+    return jax.nn.dot_product_attention(x["q"], x["k"], x["v"], is_causal=True)
+
+
+@functools.cache
+def allowed(name):
+    return np.maximum(2 * errors(unfused, name), 0.004)
+
+
+def assert_precise(attend, name):
+    found, most = errors(attend, name), allowed(name)
+    np.testing.assert_array_less(found[[0, 2]], most[[0, 2]])
+    if name == HARDEST and found[1] >= most[1]:
+        assert found[1] < 0.02
+        pytest.xfail(
+            "here float32's rounding shows in dk, by an amount that varies with the sums' order"
+        )
+    assert found[1] < most[1]
+
+
+@functools.cache
+def ours(backend, precise=True, machine=None):
+    """`machine` only keeps the traces for different ones apart."""
+    return lambda x: levattn.attention(**x, causal=True, backend=backend, precise_gradients=precise)
+
+
+@pytest.mark.parametrize("name", peaked.CHANGES)
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_within_twice_the_error_of_unfused_attention(backend, name):
+    assert_precise(ours(backend), name)
+
+
+@pytest.mark.parametrize("name", [name for name in peaked.CHANGES if name != HARDEST])
+def test_with_the_references_16_bit_products(monkeypatch, name):
+    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+    assert_precise(ours("reference", machine="h100"), name)
+
+
+def test_the_inputs_are_too_hard_without_it():
+    assert errors(ours("flash", precise=False), HARD)[0] > 2 * allowed(HARD)[0]
+
+
+def test_under_the_saved_result_policy_on_a_mesh(devices):
+    names = checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    attend = jax.checkpoint(ours("flash", precise=None), policy=policy)
+    levattn.enable(precise_gradients=True)
+    with jax.set_mesh(make_mesh(devices, context=2, model=2)):
+        found = errors(attend, HARD)
+        program = str(step(attend).trace(*exact(HARD)[:2]).jaxpr)
+    np.testing.assert_array_less(found, allowed(HARD))
+    assert program.count("levattn_cpu_forward") == 1
+
+
+def test_a_backend_that_lacks_them_declines():
+    problem = problem_of(exact(HARD)[0] | {"precise_gradients": True})
+    asked = request.parse("flash,cudnn,levanter,reference")
+    decision = select(problem, machines.MACHINES["h100"], asked, from_levanter=True)
+    assert decision.backend == "reference"
+    assert str(decision).count("has no precise gradients") == 3
