@@ -1,6 +1,9 @@
 """Context parallelism: one device's results, in less memory, with equal work."""
 
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +138,39 @@ def test_under_vmap_with_a_second_derivative(devices, chosen):
     with jax.set_mesh(make_mesh(devices, context=4)):
         found = jax.device_get(jax.jit(bend)(inputs))
     jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=2e-4), found, jax.jit(bend)(inputs))
+
+
+@pytest.mark.parametrize("chosen", ["gather", "halo"])
+def test_a_length_that_two_axes_split_against_the_meshs_order(devices, chosen):
+    levattn.enable(context_strategy=chosen)
+    spec = P(None, ("inner", "outer"))
+    run_on(make_mesh(devices, outer=2, inner=2), spec, spec, *arrays(q_len=24), window=9)
+
+
+def test_under_a_vmap_that_an_explicit_axis_splits(devices):
+    inputs, d_out = arrays()
+    attend = jax.vmap(lambda x: levattn.attention(**x, causal=True, context_strategy="gather"))
+    with jax.set_mesh(make_mesh(devices, AxisType.Explicit, data=2, context=2)):
+        rows = jax.tree.map(lambda x: x[:, None], (inputs, d_out))
+        found = with_gradients(attend)(*jax.device_put(rows, P("data", None, "context")))
+    assert_exact({n: np.asarray(x)[:, 0] for n, x in found.items()}, d_out, **inputs, causal=True)
+
+
+def test_every_process_traces_the_same_program():
+    program = """
+import jax, levattn
+q, bias = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, 8, 4, 8), (8, 8)))
+floats = {"q": q, "k": q, "v": q, "bias": bias}
+with jax.set_mesh(jax.make_mesh((2,), ("context",), (jax.sharding.AxisType.Auto,))):
+    loss = lambda x: levattn.attention(**x, causal=True, backend="reference").sum()
+    print(jax.jit(jax.grad(loss)).lower(floats).as_text())
+"""
+    cpu = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", program], env=cpu | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second
 
 
 def test_keys_that_every_shard_has_are_not_sent(devices):

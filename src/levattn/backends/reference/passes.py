@@ -154,7 +154,7 @@ def backward(
         return sums, (dq * problem.scale).astype(problem.dtype)
 
     shared = {"k", "v"} | ({"bias", "slopes"} & wanted)
-    start = {name: tiles.zeros(getattr(tiles, name).shape) for name in shared}
+    start = {name: tiles.zeros(getattr(tiles, name).shape) for name in sorted(shared)}
     sums, dq = lax.scan(query_block, start, tiles.rows.indices())
     found = {
         "q": tiles.join_queries(dq),

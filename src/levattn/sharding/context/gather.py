@@ -65,7 +65,7 @@ class Gather(Strategy):
         if axis is None:
             return [x] * calls
         if axis == axis_of(name, "key"):
-            return [lax.all_gather(x, self.axes, axis=axis, tiled=True)] * calls
+            return [self.gather(x, axis)] * calls
         return jnp.split(self._spread(x, axis), calls, axis)
 
     def place(self, calls: list[Operands]) -> list[Operands]:
@@ -98,7 +98,7 @@ class Gather(Strategy):
         sources = (shard + run // 2 * 2 * self.shards // self.runs) % self.shards
         sources = np.where(run % 2, self.shards - 1 - sources, sources)  # [shard, run]
         got = [
-            lax.ppermute(x, self.axes, [(int(s), target) for target, s in enumerate(sources[:, i])])
+            self.move(x, zip(sources[:, i], range(self.shards), strict=True))
             for i, x in enumerate(jnp.unstack(runs, axis=axis))
         ]
         order = jnp.asarray(np.argsort(sources, stable=True), jnp.int32)[self.index]

@@ -68,7 +68,5 @@ class Halo(Strategy):
             first = length - size if side == 1 else 0
             moves = [(shard, shard + side * distance) for shard in range(self.shards)]
             moves = [move for move in moves if 0 <= move[1] < self.shards]
-            parts.append(
-                lax.ppermute(lax.slice_in_dim(x, first, first + size, axis=axis), self.axes, moves)
-            )
+            parts.append(self.move(lax.slice_in_dim(x, first, first + size, axis=axis), moves))
         return parts

@@ -51,9 +51,7 @@ class Heads(Strategy):
         if name in ("k", "v"):
             x = jnp.repeat(x, self.repeats, axis=heads)
         if heads is None or x.shape[heads] == 1:
-            return [
-                x if positions is None else lax.all_gather(x, self.axes, axis=positions, tiled=True)
-            ]
+            return [x if positions is None else self.gather(x, positions)]
         if positions is None:
             count = x.shape[heads] // self.shards
             return [lax.dynamic_slice_in_dim(x, self.index * count, count, heads)]

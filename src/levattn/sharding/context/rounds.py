@@ -58,11 +58,11 @@ class InRounds(Passes):
             for call, its_stats, its_leaves in zip(self.calls(own), stats, sent, strict=True):
                 result, its_cotangent = jax.tree.unflatten(structure, its_leaves)
                 found.append(step(call, Saved(result, its_stats), its_cotangent))
-            return {
-                n: self._collect(n, getattr(own, n), [f[n] for f in found]) for n in wanted
-            }, None
+            parts = {name: [each[name] for each in found] for name in zeros}
+            return {n: self._collect(n, getattr(own, n), x) for n, x in parts.items()}, None
 
-        zeros = {name: jnp.zeros_like(getattr(operands, name)) for name in wanted}
+        # A set's order differs between processes, and all must send in the same order.
+        zeros = {name: jnp.zeros_like(getattr(operands, name)) for name in sorted(wanted)}
         return self._repeat(one_round, zeros, saved.stats)[0]
 
     def calls(self, own: Operands) -> list[Operands]:

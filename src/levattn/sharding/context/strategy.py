@@ -3,11 +3,13 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from levattn.objection import Objection
@@ -68,6 +70,22 @@ class Strategy(abc.ABC):
     @property
     def index(self) -> jax.Array:
         return lax.axis_index(self.axes)
+
+    def gather(self, x: jax.Array, axis: int) -> jax.Array:
+        # Under a vmap that has left an axis Explicit, JAX cannot lower all_gather's transpose.
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            copies = jnp.concatenate([x] * self.shards, axis)
+            return lax.all_to_all(copies, self.axes, axis, axis, tiled=True)
+        return lax.all_gather(x, self.axes, axis=axis, tiled=True)
+
+    def move(self, x: jax.Array, moves: Iterable[tuple[int, int]]) -> jax.Array:
+        """Sends x from shard to shard. Those that are no move's target get zeros."""
+        # `ppermute` numbers the shards by the mesh's order of the axes, which may not be ours.
+        mesh_order = jax.sharding.get_abstract_mesh().axis_names or self.axes
+        axes = tuple(axis for axis in mesh_order if axis in self.axes)
+        numbers = np.arange(self.shards).reshape([lax.axis_size(axis) for axis in axes])
+        number = numbers.transpose([axes.index(axis) for axis in self.axes]).ravel().tolist()
+        return lax.ppermute(x, axes, [(number[source], number[target]) for source, target in moves])
 
     def piece(self, **changes: Any) -> Problem:
         """The row's problem with other sizes."""
