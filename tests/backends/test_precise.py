@@ -93,6 +93,17 @@ def test_under_the_saved_result_policy_on_a_mesh(devices):
     assert program.count("levattn_cpu_forward") == 1
 
 
+def test_a_second_derivative():
+    floats = exact("Standard normal")[0]
+
+    def bend(attend):
+        gradient = jax.grad(lambda x: jnp.square(attend(x).astype(jnp.float32)).sum())
+        return np.float32(quick_jit(lambda x: jax.jvp(gradient, (x,), (x,))[1]["q"])(floats))
+
+    found, expected = bend(ours("auto")), bend(unfused)
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+
+
 def test_a_backend_that_lacks_them_declines():
     problem = problem_of(exact(HARD)[0] | {"precise_gradients": True})
     asked = request.parse("flash,cudnn,levanter,reference")

@@ -151,6 +151,22 @@ def test_bench_prints_a_table_and_checks_dropout_too(command):
     assert any(line.startswith("cudnn declined: cannot draw dropout") for line in declined)
 
 
+def test_a_context_shards_call_is_explained_and_timed(command):
+    mesh = {"axes": {"data": -1, "context": 2}, "compute_mapping": {"position": "context"}}
+    model = TINY | {"type": "llama", "num_heads": 1, "num_kv_heads": 1}
+    arguments, keys = ["--devices", "2"], {"model": model, "trainer": {"mesh": mesh}}
+    assert (
+        "gather, as 2 shards do not divide the 1 heads" in command("explain", *arguments, **keys)[1]
+    )
+    (call,) = json.loads(command("bench", *arguments, "--only", "flash", "--json", **keys)[1])[
+        "calls"
+    ]
+    assert call["backends"]["flash"]["within_tolerance"]
+
+    status, output = command("explain", *arguments, "--attention_context_strategy", "halo", **keys)
+    assert status != 0 and "the call has no window" in output
+
+
 def test_a_sampling_config_is_explained_and_timed(command):
     engine = {
         "max_seq_len": 64,

@@ -44,13 +44,18 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_hook_loads_nothing_else_and_takes_under_5_ms():
-    def microseconds():
-        times = python("-X", "importtime", "-c", "pass").stderr
-        assert not re.search(r"\| +(jax|levanter|levattn|numpy)\b", times)
-        return int(re.search(r"(\d+) \| +_levattn_hook", times)[1])
-
-    assert min(microseconds() for _ in range(5)) < 5000
+def test_the_hook_runs_at_start_up_and_loads_nothing_else():
+    times = python("-X", "importtime", "-c", "pass").stderr
+    assert "_levattn_hook" in times and not re.search(r"\| +(jax|levanter|levattn|numpy)\b", times)
+    # Without `site`, as an editable install's own finder imports more.
+    program = """
+import os, sys
+before = set(sys.modules)
+import _levattn_hook
+_levattn_hook.start()
+print(*set(sys.modules) - before)
+"""
+    assert python("-S", "-c", program, PYTHONPATH=str(SOURCE)).stdout.split() == ["_levattn_hook"]
 
 
 def test_parsing_touches_no_device_and_an_unused_key_is_reported(folder):

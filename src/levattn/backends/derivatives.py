@@ -47,7 +47,8 @@ class Passes:
         cotangent: Result,
         wanted: frozenset[str],
     ) -> Gradients:
-        return step(operands, saved, cotangent)
+        found = step(operands, saved, cotangent)
+        return {name: found[name].astype(getattr(operands, name).dtype) for name in sorted(wanted)}
 
 
 @dataclass(frozen=True)

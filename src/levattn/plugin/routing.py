@@ -77,8 +77,7 @@ def _translate(
         return translator.translate(bound)
     except (TypeError, ValueError) as error:
         allowed = {AttentionBackend.AUTO, AttentionBackend.LEVANTER} & set(wanted.backends)
-        asked = settings.current()
-        if not allowed or asked.deterministic or asked.precise_gradients:  # Levanter ignores those
+        if not allowed or settings.current() != Settings(wanted):  # Levanter ignores our options
             raise
         _warn_once(f"levattn: using levanter for a call that the other backends refuse: {error}")
         return None

@@ -23,6 +23,8 @@ class Stats(NamedTuple):
 
     shift: jax.Array
     log_total: jax.Array
+    out_rest: jax.Array | None = None
+    """For precise gradients. It lies like the output."""
 
     def weights(self, logits: jax.Array) -> jax.Array:
         """For logits that have one more axis than the stats."""
@@ -83,7 +85,7 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
     parts, peak, log_total = lax.map(query_block, tiles.rows.indices())
     out, rest = jax.tree.map(tiles.join_queries, parts)
     lse = tiles.join_queries(peak + log_total).astype(jnp.float32) if problem.return_lse else None
-    return Saved(Result(out, lse), (Stats(_finite(peak), log_total), rest))
+    return Saved(Result(out, lse), Stats(_finite(peak), log_total, rest))
 
 
 class _Block(NamedTuple):
@@ -107,8 +109,8 @@ def backward(
     wanted: Set[str],
 ) -> Gradients:
     tiles = Tiling(problem, machine, operands)
-    stats, rest = saved.stats
-    cotangent = remainder.into_cotangent(cotangent, rest)
+    stats: Stats = saved.stats
+    cotangent = remainder.into_cotangent(cotangent, stats.out_rest)
     gain = 1 / (1 - problem.dropout_rate)
     delta = (saved.result.out.astype(tiles.wide) * cotangent.out.astype(tiles.wide)).sum(-1)
     if cotangent.lse is not None:

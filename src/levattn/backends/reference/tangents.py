@@ -93,4 +93,4 @@ def _tangents(
         tiles.join_queries(d_out.astype(problem.dtype)),
         tiles.join_queries(d_lse).astype(jnp.float32) if problem.return_lse else None,
     )
-    return Saved(change, passes.Stats(jnp.zeros_like(stats.shift), d_lse))
+    return Saved(change, jax.tree.map(jnp.zeros_like, stats)._replace(log_total=d_lse))
