@@ -48,7 +48,10 @@ class Backend(Candidate[Problem], Protocol):
         cotangent: Result,
         wanted: Set[str],
     ) -> Gradients:
-        """At least the `wanted` gradients. The cotangent of the lse may be None."""
+        """At least the `wanted` gradients, which the caller rounds to the operands' dtypes.
+
+        The cotangent of the lse may be None.
+        """
 
 
 class PagedBackend(Candidate[PagedProblem], Protocol):

@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from levattn import api
 from levattn.cli import UsageError
 from levattn.cli.bench import trial
 from levattn.machines import detection
-from levattn.problem import LLAMA_LAYER
+from levattn.problem import LLAMA_LAYER, Problem
 from levattn.selection import BackendUnavailableError, log
 
 _AXES = ("data", "context", "model")
@@ -47,15 +48,18 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"--length must be a multiple of the {count} devices, got {length}")
     heads = math.lcm(8, count)
     shape: Any = {"q_len": length, "kv_len": length, "heads": 4 * heads, "kv_heads": heads}
-    rows = []
-    for split in _splits(count):
+
+    def problem_for(split: _Split) -> Problem:
         window = max(length // 16, 1) if split.strategy == "halo" else None
-        problem = dataclasses.replace(LLAMA_LAYER, batch=split.sizes[0], window=window, **shape)
-        inputs = trial.Inputs.draw(problem, max(length // 8, 1))
-        try:
-            rows.append({"mesh": str(split), **_compare(split, inputs, options.backend)})
-        except BackendUnavailableError as error:
-            raise UsageError(str(error)) from None
+        return dataclasses.replace(LLAMA_LAYER, batch=split.sizes[0], window=window, **shape)
+
+    rows: list[dict[str, Any]] = []
+    try:
+        for problem, splits in itertools.groupby(_splits(count), problem_for):
+            inputs = trial.Inputs.draw(problem, max(length // 8, 1))
+            rows += _compare(splits, inputs, options.backend)
+    except BackendUnavailableError as error:
+        raise UsageError(str(error)) from None
     if options.json:
         print(json.dumps({"device": machine.device, "length": length, "meshes": rows}, indent=2))
     else:
@@ -74,18 +78,22 @@ def _splits(count: int) -> Iterator[_Split]:
         yield _Split((1, 2, count // 2), "heads")
 
 
-def _compare(split: _Split, inputs: trial.Inputs, backend: str) -> dict[str, Any]:
+def _compare(
+    splits: Iterable[_Split], inputs: trial.Inputs, backend: str
+) -> Iterator[dict[str, Any]]:
     alone, expected = _measure(_Split((1, 1, 1)), inputs, backend)
-    log.reset()
-    milliseconds, found = _measure(split, inputs, backend)
-    worst = float(np.max(jax.tree.leaves(jax.tree.map(_distance, found, expected))))
-    return {
-        "backend": log.decisions()[0].backend,
-        "ms": milliseconds,
-        "one_device_ms": alone,
-        "distance": worst,
-        "agrees": worst <= _TOLERANCE,
-    }
+    for split in splits:
+        log.reset()
+        milliseconds, found = _measure(split, inputs, backend)
+        worst = float(np.max(jax.tree.leaves(jax.tree.map(_distance, found, expected))))
+        yield {
+            "mesh": str(split),
+            "backend": log.decisions()[0].backend,
+            "ms": milliseconds,
+            "one_device_ms": alone,
+            "distance": worst,
+            "agrees": worst <= _TOLERANCE,
+        }
 
 
 def _measure(split: _Split, inputs: trial.Inputs, backend: str) -> tuple[float, Any]:

@@ -25,8 +25,6 @@ class Cut:
     batch: Axes = ()
     positions: Axes = ()
     heads: Axes = ()
-    kv_positions: Axes = ()
-    """`positions` if keys and values arrive split like queries, else empty."""
     vmapped: Axes = ()
     """Axes that an enclosing `vmap` has taken for its own dimension."""
     strategy: Strategy | None = None
@@ -35,6 +33,11 @@ class Cut:
 
     def size(self, axes: Axes) -> int:
         return 1 if self.mesh is None else math.prod(self.mesh.shape[axis] for axis in axes)
+
+    @property
+    def kv_positions(self) -> Axes:
+        """`positions` if keys and values arrive split like queries, else empty."""
+        return self.positions if self.strategy and self.strategy.keys_are_split else ()
 
     @property
     def kv_heads(self) -> Axes:
@@ -95,12 +98,7 @@ def over(
         return dataclasses.replace(cut, remarks=Remarks(waste=waste))
     keys_are_split &= problem.kv_len % shards == 0
     chosen, why = context.choose(cut.row, cut.positions, shards, keys_are_split, strategy)
-    return dataclasses.replace(
-        cut,
-        kv_positions=cut.positions if keys_are_split else (),
-        strategy=chosen,
-        remarks=Remarks(why, waste),
-    )
+    return dataclasses.replace(cut, strategy=chosen, remarks=Remarks(why, waste))
 
 
 def _waste(idle: dict[str, int], wanted: dict[tuple[str, int], Sequence[str]]) -> Objection | None:

@@ -170,8 +170,7 @@ def backward(
         found["bias"] = sums["bias"][..., :queries, :keys].reshape(batch, heads, queries, keys)
     if tiles.sinks is not None:
         found["sinks"] = -(stats.sink_weights(tiles.sinks) * delta).sum((0, 1, 4)).reshape(-1)
-    unrounded = {name: found[name] for name in "kv" if problem.partial_keys}
-    return {name: x.astype(getattr(operands, name).dtype) for name, x in found.items()} | unrounded
+    return found
 
 
 def _add_block(blocks: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:
