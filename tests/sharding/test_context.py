@@ -21,7 +21,7 @@ from levattn.selection import dispatch
 from levattn.sharding import context
 from levattn.sharding.context import gather, strategy
 from levattn.sharding.context.rounds import InRounds
-from support.cases import anywhere, prefix_lm
+from support.cases import anywhere, prefix_lm, problem_of
 from support.hardware import skip_unless_hardware_runs
 from support.meshes import (
     arrays,
@@ -98,13 +98,10 @@ CASES = {  # the strategy, the sizes, the options, and more arrays to differenti
         dense(1, 8, 1, 32)[1],
     ),
 }
-ON_REFERENCE_TOO = [name for name in CASES if "everything" in name]
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [*((name, "flash") for name in CASES), *((name, "reference") for name in ON_REFERENCE_TOO)],
-)
+@pytest.mark.parametrize("backend", ["flash", "reference"])
+@pytest.mark.parametrize("name", CASES)
 def test_four_shards_equal_the_oracle(devices, name, backend):
     chosen, sizes, options, floats = CASES[name]
     levattn.enable(backend, context_strategy=chosen)
@@ -180,13 +177,9 @@ def test_keys_that_every_shard_has_are_not_sent(devices):
 
 
 def choose(shards, length=4096, heads=32, kv_heads=8, asked="auto", whole_keys=False, **options):
-    def problem(q, k):
-        return arguments.normalise(q, k, k, **options)[0]
-
-    found = []
-    shapes = (jax.ShapeDtypeStruct((1, length, n, 128), jnp.bfloat16) for n in (heads, kv_heads))
-    jax.eval_shape(lambda *x: found.append(problem(*x)), *shapes)
-    return context.choose(found[0], ("context",), shards, not whole_keys, ContextStrategy(asked))
+    q, k = (jax.ShapeDtypeStruct((1, length, n, 128), jnp.bfloat16) for n in (heads, kv_heads))
+    problem = problem_of({"q": q, "k": k, "v": k, **options})
+    return context.choose(problem, ("context",), shards, not whole_keys, ContextStrategy(asked))
 
 
 @pytest.mark.parametrize(
@@ -242,6 +235,16 @@ def test_causal_work_is_equal(shards, length):
     np.testing.assert_array_equal(np.sort(served, axis=None), np.arange(length))
     assert (np.diff(served) > 0).all()  # the kernels are fastest when the spans rise
     assert (served + 1).sum(1).max() <= 1.001 * (served + 1).sum(1).mean()
+
+
+@pytest.mark.usefixtures("real_sizes")
+@pytest.mark.parametrize("shards", [2, 3, 4, 8])
+def test_work_under_a_window_is_balanced_within_a_tenth(shards):
+    chosen, _ = choose(shards, 768, 1, 1, window=96)
+    by_query = oracle.visible(np.arange(768), 768, window=96)[0, 0].sum(-1)
+    work = by_query[served_queries(chosen)].sum(1)
+    assert work.sum() == by_query.sum()
+    assert work.max() <= 1.1 * work.mean()
 
 
 @pytest.mark.usefixtures("real_sizes")
@@ -312,6 +315,8 @@ def on_one_device(monkeypatch):
         runner = dispatch.decide(chosen.call, detection.current(), backend)
 
         def serve(own, d_out):
+            own = own._replace(dropout_seeds=whole.dropout_seeds)  # they have no length to split
+
             def attend(x):
                 return runner.attend(chosen.call, own._replace(**x), InRounds(chosen)).out
 
@@ -332,6 +337,8 @@ def test_every_shards_call_on_one_device(on_one_device, backend, chosen):
     skip_unless_hardware_runs(backend)
     inputs, d_out = arrays(batch=1, q_len=1024, heads=8, size=64, dtype=jnp.bfloat16)
     options = {"window": 300, "segment_ids": documents(1, 1024, 0.003)}
+    if backend != "cudnn":
+        options |= DROPOUT
     assert_exact(
         on_one_device(backend, chosen, inputs, d_out, **options), d_out, **inputs, **options
     )
