@@ -5,11 +5,11 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import jax
 
-from levattn.request import ContextStrategy, Request, parse
+from levattn.request import AUTO, ContextStrategy, Request, parse
 
 VARIABLE = "LEVATTN_BACKEND"
 
@@ -27,6 +27,15 @@ class Settings:
     deterministic: bool = False
     context_strategy: ContextStrategy = ContextStrategy.AUTO
     precise_gradients: bool = False
+
+    def __str__(self) -> str:
+        """The request, and every other setting that is not at its default."""
+        changed = [
+            f"{field.name}={value}"
+            for field in fields(self)
+            if field.name != "request" and (value := getattr(self, field.name)) != field.default
+        ]
+        return f"{self.request or AUTO}" + (f" ({', '.join(changed)})" if changed else "")
 
 
 def current() -> Settings:

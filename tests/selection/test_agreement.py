@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from levattn import request
+import levattn
+from levattn import request, settings
 from levattn.backends.flash import families
 from levattn.machines import MACHINES
 from levattn.machines.environment import Environment
@@ -84,6 +85,17 @@ def test_ranks_that_ask_for_different_backends_are_named():
     agreement.check_requests({0: "auto", 1: "auto"})
     with pytest.raises(ValueError, match=r"ranks 0, 2 for auto, and rank 1 for flash\. Fix"):
         agreement.check_requests({0: "auto", 1: "flash", 2: "auto"})
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("deterministic", True), ("precise_gradients", True), ("context_strategy", "gather")],
+)
+def test_ranks_that_differ_in_another_setting_are_named(option, value):
+    levattn.enable("auto", **{option: value})
+    reports = {0: str(settings.Settings()), 1: str(settings.current())}
+    with pytest.raises(ValueError, match=rf"0 for auto, and rank 1 for auto \({option}={value}\)"):
+        agreement.check_requests(reports)
 
 
 @pytest.mark.parametrize(("visible", "ranks"), [("2,5,7", 3), ("GPU-1f", 1), ("", 0)])

@@ -20,7 +20,7 @@ from levattn.machines import detection
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
-from levattn.request import AUTO, AttentionBackend, Request
+from levattn.request import AttentionBackend, Request
 from levattn.selection import log, probe
 from levattn.selection.choice import Decision, select
 
@@ -148,10 +148,8 @@ def machines() -> dict[int, Environment]:
 def _publish() -> None:
     if not needed():
         return
-    asked = settings.current()
-    wanted = f"{asked.request or AUTO}{' (deterministic)' * asked.deterministic}"
     # A rank that was restarted finds its earlier reports.
-    for folder, text in ((_REQUESTS, wanted), (_FOLDER, _probed().to_json())):
+    for folder, text in ((_REQUESTS, str(settings.current())), (_FOLDER, _probed().to_json())):
         _store().key_value_set(f"{folder}{jax.process_index()}", text, allow_overwrite=True)
 
 
