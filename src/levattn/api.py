@@ -114,41 +114,7 @@ def attention(
     Query i sees key j when every mask argument allows it. A query that sees no key gives zero
     output and zero gradient. Scores and softmax are computed in at least float32.
 
-    Args:
-        q: [batch, q_len, heads, size].
-        k: [batch, kv_len, kv_heads, size]. `kv_heads` divides `heads`. Cast to q's dtype.
-        v: [batch, kv_len, kv_heads, value_size]. Cast to q's dtype.
-        causal: Allows j <= i + causal_offset.
-        causal_offset: An int or a [batch] array, which may be traced. It moves no window.
-        window: Allows i - window < j <= i, even without `causal`.
-        bidirectional_window: Allows |i - j| <= bidirectional_window.
-        key_ranges: A (start, end) pair of ints that broadcast to [batch, q_len], traced or not.
-            Allows start[i] <= j < end[i]. Either may be None.
-        segment_ids: [batch, length] ints, or a (query, key) tuple. Allows equal ids.
-        mask: Booleans that broadcast to [batch, heads, q_len, kv_len]. Allows True.
-        bias: Floats that broadcast to the same shape.
-        alibi_slopes: [heads]. A bias of -slope * |i + causal_offset - j|.
-        scale: Multiplies q.k; 1 / sqrt(size) by default.
-        soft_cap: Turns a score s into soft_cap * tanh(s / soft_cap).
-        sinks: [heads] logits that join the softmax's denominator, neither scaled nor capped.
-        dropout_rate: The share of attention weights to drop.
-        dropout_key: A JAX random key, needed when the rate is not 0.
-        deterministic: Repeats must give equal gradient bits. None means as enabled. XLA's
-            determinism flags turn it on in any case.
-        precise_gradients: Keeps dq and dk accurate when one key has nearly all of a query's weight.
-            None means as enabled.
-        precision: Of the matrix products of float32 inputs, as in `jax.numpy.einsum`.
-        return_lse: Also return the log-sum-exp, with which `levattn.merge` joins results.
-        spec: How q is split over the mesh. Only a traced q on Auto axes needs it; without it,
-            "model" and "tensor" split its heads, "context" its length, and other axes its batch.
-        context_strategy: How devices that split the length work together: heads, gather, halo or
-            auto. None means as enabled.
-        backend: A name or an ordered list of names. None means the enabled one, else auto.
-
-    Returns:
-        [batch, q_len, heads, value_size], in q's dtype. With `return_lse`, a pair of that and
-        float32 [batch, q_len, heads]: the natural log of the softmax's denominator, with the sinks
-        and before dropout, or -inf where nothing is seen.
+    The arrays are [batch, length, heads, size]. docs/python-api.md describes every argument.
 
     Raises:
         BackendUnavailableError: No requested backend can serve the call. Raised while tracing.
@@ -202,21 +168,7 @@ def paged_attention(
     tables may be traced. Their unused entries, and the cache's unused slots, may hold anything.
     Results repeat bit for bit. There is no gradient.
 
-    Args:
-        q: [tokens, heads, size]: the queries of all sequences, one after another.
-        kv_pages: [pages, page_size, 2 * kv_heads, size]. Keys are the even heads, values the odd.
-        kv_lens: [seqs] ints: each sequence's length, with its new tokens.
-        page_indices: [seqs, pages_per_seq] ints: each sequence's pages, in order.
-        cu_q_lens: [seqs + 1] ints. Sequence s has the queries cu_q_lens[s] <= i < cu_q_lens[s + 1].
-        num_seqs: How many of the sequences are in use.
-        scale: Multiplies q.k; 1 / sqrt(size) by default.
-        soft_cap: Turns a score s into soft_cap * tanh(s / soft_cap).
-        window: A query sees this many keys at most, its own included.
-        sinks: [heads] logits that join the softmax's denominator, neither scaled nor capped.
-        backend: A name or an ordered list of names. None means the enabled one, else auto.
-
-    Returns:
-        [tokens, heads, size], in q's dtype. Rows past cu_q_lens[num_seqs] are zero.
+    q and the result are [tokens, heads, size]. docs/generation.md describes every argument.
 
     Raises:
         BackendUnavailableError: No requested backend can serve the call. Raised while tracing.
