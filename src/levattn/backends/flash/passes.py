@@ -159,9 +159,7 @@ def backward(
             x = _sink_gradient(operand, computed["stats"], gains)
         else:
             x = _score_sums(call, arrays | {"gains": gains}, name)
-        found[name] = (x if exponent is None else float32.times_power(x, exponent)).astype(
-            operand.dtype
-        )
+        found[name] = x if exponent is None else float32.times_power(x, exponent)
     return found
 
 
