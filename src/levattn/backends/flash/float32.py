@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from levattn.backends.flash.targets import Arrays
+from levattn.backends.powers import times_power, two_to
 from levattn.machines import native
 from levattn.problem import Problem
 from levattn.problem.operands import Gradients, Operands
@@ -45,7 +46,7 @@ class Scales(NamedTuple):
 
     def narrow_inputs(self, problem: Problem, operands: Operands) -> Arrays:
         arrays = {n: _narrow(x, e) for n, x, e in zip("qkv", operands[:3], self, strict=True)}
-        return arrays | {"head_scales": _per_head(problem, _power(-self.q - self.k))}
+        return arrays | {"head_scales": _per_head(problem, two_to(-self.q - self.k))}
 
     def widen_output(self, out: jax.Array) -> jax.Array:
         return _scaled(out.astype(jnp.float32), -self.v)
@@ -83,18 +84,18 @@ class Backward:
     def query_arrays(self, q: jax.Array) -> Arrays:
         """What the main kernels take in place of forward's q and scales."""
         p, scales = self._problem, self._scales
-        q = (_scaled(q, scales.q) * _power(self._shares)[..., None]).astype(jnp.float16)
-        factors = _power(self._factors).swapaxes(1, 2).astype(jnp.bfloat16)
+        q = (_scaled(q, scales.q) * two_to(self._shares)[..., None]).astype(jnp.float16)
+        factors = two_to(self._factors).swapaxes(1, 2).astype(jnp.bfloat16)
         padding = native.module().padded_length(p.q_len) - p.q_len
         return {
             "q": q,
             "query_factors": jnp.pad(factors, ((0, 0), (0, 0), (0, padding))),
-            "head_scales": _per_head(p, _power(self._largest - scales.q - scales.k)),
+            "head_scales": _per_head(p, two_to(self._largest - scales.q - scales.k)),
         }
 
     def widen_gradients(self, found: Gradients) -> Gradients:
         scales = self._scales
-        dq = found["q"] * _power(self._shares)[..., None]
+        dq = found["q"] * two_to(self._shares)[..., None]
         return {
             "q": _scaled(dq, self._largest - self._scores - scales.k),
             "k": _scaled(found["k"], self._largest - self._scores - scales.q),
@@ -104,21 +105,12 @@ class Backward:
     def gains(self) -> tuple[jax.Array, jax.Array]:
         """[batch, heads] factors, and one exponent for all, that undo the scores' gradient's."""
         common = -self._scores.min()
-        return _per_head(self._problem, _power(-self._scores - common)), common
+        return _per_head(self._problem, two_to(-self._scores - common)), common
 
     @property
     def _scores(self) -> jax.Array:
         """Of the scores' gradient, before the queries' factors."""
         return WEIGHT_BOOST + self._d_out + self._scales.v
-
-
-def times_power(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """In two steps, since the factor itself may lie outside float32's range."""
-    return x * _power(exponent // 2) * _power(exponent - exponent // 2)
-
-
-def _power(exponent: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type((jnp.clip(exponent, -126, 127) + 127) << 23, jnp.float32)
 
 
 def _exponent(x: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from levattn.backends.contract import Saved
 from levattn.backends.flash import families, float32, plan, targets
 from levattn.backends.flash.families import Family
 from levattn.backends.flash.targets import Arrays, Struct
+from levattn.backends.powers import times_power
 from levattn.machines import native
 from levattn.machines.environment import Environment
 from levattn.problem import Problem, dropout, masks
@@ -159,7 +160,7 @@ def backward(
             x = _sink_gradient(operand, computed["stats"], gains)
         else:
             x = _score_sums(call, arrays | {"gains": gains}, name)
-        found[name] = x if exponent is None else float32.times_power(x, exponent)
+        found[name] = x if exponent is None else times_power(x, exponent)
     return found
 
 

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from levattn.backends.powers import two_to
+
 
 class Scaled(NamedTuple):
     """Rows that stand for `values * gains[..., None]`."""
@@ -28,10 +30,6 @@ def in_float16(x: jax.Array) -> Scaled:
     room = (15 - (x.shape[-1] - 1).bit_length()) // 2
     _, exponents = jnp.frexp(lax.stop_gradient(jnp.abs(x).max(-1)).astype(jnp.float32))
     exponents = jnp.clip(exponents - room, -126, 126)
-
-    def two_to(n: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type((n + 127) << 23, jnp.float32)
-
     values = x.astype(jnp.float32) * two_to(-exponents)[..., None]
     return Scaled(values.astype(jnp.float16), two_to(exponents))
 
