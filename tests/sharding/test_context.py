@@ -111,14 +111,34 @@ def test_four_shards_equal_the_oracle(devices, name, backend):
     assert f"4 context shards use the strategy {chosen}" in str(decision_log.decisions()[0])
 
 
+def run_beside_tensor_parallelism(devices, chosen):
+    levattn.enable(context_strategy=chosen)
+    mesh = make_mesh(devices, AxisType.Explicit, context=2, model=2)
+    spec = P(None, "context", "model")
+    return run_on(mesh, spec, spec, *arrays(heads=8, kv_heads=4), window=7)
+
+
 @pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
 def test_beside_tensor_parallelism_on_explicit_axes(devices, chosen):
-    levattn.enable(context_strategy=chosen)
-    mesh, spec = (
-        make_mesh(devices, AxisType.Explicit, context=2, model=2),
-        P(None, "context", "model"),
-    )
-    run_on(mesh, spec, spec, *arrays(heads=8, kv_heads=4), window=7)
+    local, _ = run_beside_tensor_parallelism(devices, chosen)
+    assert local.heads <= 4
+
+
+TRAFFIC = {
+    # q, k, v and out, then out, d_out and three gradients. The spans' two ends are gathered.
+    "heads": {"all-to-all": 9, "all-gather": 2},
+    # q, the spans' ends and out, then out, d_out and dq. k and v come whole; dk and dv are summed.
+    "gather": {"all-to-all": 7, "all-gather": 2, "reduce-scatter": 2},
+    # The halos of k and v, and their gradients.
+    "halo": {"collective-permute": 4},
+}
+
+
+@pytest.mark.usefixtures("real_sizes")
+@pytest.mark.parametrize("chosen", TRAFFIC)
+def test_a_single_round_sends_only_what_it_needs(devices, chosen):
+    _, traffic = run_beside_tensor_parallelism(devices, chosen)
+    assert traffic == TRAFFIC[chosen]
 
 
 @pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
