@@ -39,9 +39,15 @@ std::vector<Target> targets(const std::string& platform) {
 }
 
 py::dict handlers(const std::string& platform) {
+  using namespace py::literals;
+  const auto capsule = [](XLA_FFI_Handler* f) { return py::capsule(reinterpret_cast<void*>(f)); };
   py::dict named;
   for (const Target& target : targets(platform)) {
-    named[target.name] = py::capsule(reinterpret_cast<void*>(target.handler));
+    named[target.name] = capsule(target.handler);
+    if (const auto [initialize, execute] = target.loader; initialize) {
+      named[py::str("{}_loader").format(target.name)] =
+          py::dict("initialize"_a = capsule(initialize), "execute"_a = capsule(execute));
+    }
   }
   return named;
 }

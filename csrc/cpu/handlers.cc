@@ -73,7 +73,7 @@ void run_misplaced(Arguments&, ffi::ThreadPool&) {
 }
 
 template <auto kRun>
-constexpr XLA_FFI_Handler* kHandler = handler<ffi::ThreadPool, kRun>;
+constexpr XLA_FFI_Handler* kHandler = handler<ffi::ExecutionStage::kExecute, ffi::ThreadPool, kRun>;
 
 }  // namespace
 

@@ -34,7 +34,7 @@ Call read_gpu_call(Arguments& arguments) {
   return call;
 }
 
-void run_plan(Arguments& arguments, cudaStream_t stream) {
+void run_plan(Arguments& arguments, Stream stream) {
   const PlanArrays a = read_plan_arrays(arguments);
   if (!a.kv_spans) reject("the array kv_spans is missing");
   const Demand demand{.shape = {a.batch, a.q_len, a.kv_len}, .packed = a.q_ids != nullptr};
@@ -42,14 +42,14 @@ void run_plan(Arguments& arguments, cudaStream_t stream) {
 }
 
 template <const Family& kFamily>
-void run_forward(Arguments& arguments, cudaStream_t stream) {
+void run_forward(Arguments& arguments, Stream stream) {
   const Call call = read_gpu_call(arguments);
   const ForwardArrays arrays = read_forward_arrays(arguments, call);
   kFamily.forward(call, arrays, arguments.finish(kFamily.forward_bytes(demand_of(call))), stream);
 }
 
 template <const Family& kFamily>
-void run_backward(Arguments& arguments, cudaStream_t stream) {
+void run_backward(Arguments& arguments, Stream stream) {
   const Call call = read_gpu_call(arguments);
   const BackwardArrays arrays = read_backward_arrays(arguments, call);
   const bool deterministic = arguments.attribute<bool>("deterministic");
@@ -58,7 +58,7 @@ void run_backward(Arguments& arguments, cudaStream_t stream) {
 }
 
 // A target of its own, so that a constant bias costs no gradient.
-void run_score_sums(Arguments& arguments, cudaStream_t stream) {
+void run_score_sums(Arguments& arguments, Stream stream) {
   const Call call = read_gpu_call(arguments);
   const BackwardArrays arrays = read_saved_arrays(arguments, call);
   const ScoreSums sums = read_score_sums(arguments, call);
@@ -72,7 +72,7 @@ void run_score_sums(Arguments& arguments, cudaStream_t stream) {
 }
 
 template <PagedAttention* kRun>
-void run_paged(Arguments& arguments, cudaStream_t stream) {
+void run_paged(Arguments& arguments, Stream stream) {
   const PagedCall call = read_paged_call(arguments);
   check_size(call.size);
   if (call.dtype != Dtype::kFloat32 && call.dtype != call.cache_dtype) {
@@ -82,26 +82,49 @@ void run_paged(Arguments& arguments, cudaStream_t stream) {
 }
 
 template <auto kRun>
+void launch_kernels(Arguments& arguments, cudaStream_t stream) {
+  arguments.optional<int>("ticket", ffi::S32, 1);
+  kRun(arguments, Stream(stream, false));
+}
+
+template <auto kRun>
+void load_kernels(Arguments& arguments, cudaStream_t stream) {
+  arguments.expand_stand_ins(arguments.data("ticket", ffi::S32, 1));
+  kRun(arguments, Stream(stream, true));
+}
+
+// XLA cannot put a call that enqueues nothing into a CUDA graph.
+void write_ticket(Arguments& arguments, cudaStream_t stream) {
+  Stream(stream, false).clear(arguments.data("ticket", ffi::S32, 1), sizeof(int));
+}
+
+template <auto kRun, ffi::ExecutionStage kStage = ffi::ExecutionStage::kExecute>
 constexpr XLA_FFI_Handler* kHandler =
-    handler<ffi::PlatformStream<cudaStream_t>, kRun, ffi::Traits::kCmdBufferCompatible>;
+    handler<kStage, ffi::PlatformStream<cudaStream_t>, kRun, ffi::Traits::kCmdBufferCompatible>;
+
+template <auto kRun>
+Target target(const char* name, WorkspaceBytes* workspace_bytes) {
+  return {name,
+          kHandler<launch_kernels<kRun>>,
+          workspace_bytes,
+          {kHandler<load_kernels<kRun>, ffi::ExecutionStage::kInitialize>, kHandler<write_ticket>}};
+}
 
 }  // namespace
 
 std::vector<Target> targets() {
   return {
-      {"levattn_ampere_plan", kHandler<run_plan>, plan_workspace_bytes},
-      {"levattn_ampere_forward", kHandler<run_forward<kAmpere>>, kAmpere.forward_bytes},
-      {"levattn_ampere_backward", kHandler<run_backward<kAmpere>>, kAmpere.backward_bytes},
-      {"levattn_ampere_score_sums", kHandler<run_score_sums>, score_sums_bytes},
-      {"levattn_ampere_paged", kHandler<run_paged<ampere::paged_attention>>,
-       paged::workspace_bytes},
+      target<run_plan>("levattn_ampere_plan", plan_workspace_bytes),
+      target<run_forward<kAmpere>>("levattn_ampere_forward", kAmpere.forward_bytes),
+      target<run_backward<kAmpere>>("levattn_ampere_backward", kAmpere.backward_bytes),
+      target<run_score_sums>("levattn_ampere_score_sums", score_sums_bytes),
+      target<run_paged<ampere::paged_attention>>("levattn_ampere_paged", paged::workspace_bytes),
 #ifdef LEVATTN_HOPPER
-      {"levattn_hopper_paged", kHandler<run_paged<hopper::paged_attention>>,
-       paged::workspace_bytes},
-      {"levattn_hopper_plan", kHandler<run_plan>, plan_workspace_bytes},
-      {"levattn_hopper_forward", kHandler<run_forward<kHopper>>, kHopper.forward_bytes},
-      {"levattn_hopper_backward", kHandler<run_backward<kHopper>>, kHopper.backward_bytes},
-      {"levattn_hopper_score_sums", kHandler<run_score_sums>, score_sums_bytes},
+      target<run_plan>("levattn_hopper_plan", plan_workspace_bytes),
+      target<run_forward<kHopper>>("levattn_hopper_forward", kHopper.forward_bytes),
+      target<run_backward<kHopper>>("levattn_hopper_backward", kHopper.backward_bytes),
+      target<run_score_sums>("levattn_hopper_score_sums", score_sums_bytes),
+      target<run_paged<hopper::paged_attention>>("levattn_hopper_paged", paged::workspace_bytes),
 #endif
   };
 }

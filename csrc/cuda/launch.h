@@ -2,10 +2,9 @@
 // capture it, and throws std::runtime_error if it cannot. A workspace may hold anything on entry.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstddef>
 
+#include "cuda/primitives/stream.h"
 #include "paged_call.h"
 
 namespace levattn::cuda {
@@ -13,21 +12,21 @@ namespace levattn::cuda {
 inline constexpr int kMaxHeadSize = 256;
 
 size_t plan_workspace_bytes(const Demand& demand);
-void plan(const PlanArrays& arrays, void* workspace, cudaStream_t stream);
+void plan(const PlanArrays& arrays, void* workspace, Stream stream);
 
 // Sums over all queries, or all keys, are left as this many, for the caller to add up.
 inline constexpr int kFold = 64;
 
 size_t score_sums_bytes(const Demand& demand);
 void sum_score_gradient(const Call& call, const BackwardArrays& arrays, const ScoreSums& sums,
-                        void* workspace, cudaStream_t stream);
+                        void* workspace, Stream stream);
 
 using WorkspaceBytes = size_t(const Demand&);
-using Forward = void(const Call&, const ForwardArrays&, void* workspace, cudaStream_t);
+using Forward = void(const Call&, const ForwardArrays&, void* workspace, Stream);
 using Backward = void(const Call&, const BackwardArrays&, bool deterministic, void* workspace,
-                      cudaStream_t);
+                      Stream);
 
-using PagedAttention = void(const PagedCall&, void* workspace, cudaStream_t);
+using PagedAttention = void(const PagedCall&, void* workspace, Stream);
 
 // The kernels for one generation of GPUs.
 struct Family {

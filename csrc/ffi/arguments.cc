@@ -1,6 +1,8 @@
 #include "ffi/arguments.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 namespace levattn {
 
@@ -15,10 +17,12 @@ Arguments::Arguments(ffi::Dictionary attributes, ffi::RemainingArgs operands,
   for (size_t i = 0; i < count; ++i) {
     const std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(std::min(name.size() + 1, names.size()));
-    arrays_.push_back({name,
-                       i < operands.size() ? *operands.get<ffi::AnyBuffer>(i)
-                                           : **results.get<ffi::AnyBuffer>(i - operands.size()),
-                       false});
+    const ffi::AnyBuffer buffer = i < operands.size()
+                                      ? *operands.get<ffi::AnyBuffer>(i)
+                                      : **results.get<ffi::AnyBuffer>(i - operands.size());
+    const auto sizes = buffer.dimensions();
+    arrays_.push_back(
+        {name, buffer.element_type(), {sizes.begin(), sizes.size()}, buffer.untyped_data()});
   }
 }
 
@@ -26,12 +30,15 @@ bool Arguments::has(std::string_view name) const {
   return std::any_of(arrays_.begin(), arrays_.end(), [&](auto& x) { return x.name == name; });
 }
 
-ffi::DataType Arguments::type(std::string_view name) { return find(name).buffer.element_type(); }
+ffi::DataType Arguments::type(std::string_view name) { return find(name).type; }
 
-int64_t Arguments::elements(std::string_view name) { return find(name).buffer.element_count(); }
+int64_t Arguments::elements(std::string_view name) {
+  const auto sizes = find(name).sizes;
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies{});
+}
 
 int Arguments::axis(std::string_view name, int index) {
-  const auto sizes = find(name).buffer.dimensions();
+  const auto sizes = find(name).sizes;
   const int rank = sizes.size();
   if (rank + index < 0) reject(name, " needs at least ", -index, " axes, got ", rank);
   const int64_t size = sizes[rank + index];
@@ -40,17 +47,26 @@ int Arguments::axis(std::string_view name, int index) {
   return static_cast<int>(size);
 }
 
+void Arguments::expand_stand_ins(void* address) {
+  for (Named& array : arrays_) {
+    if (array.read) continue;
+    if (array.sizes.empty() || array.sizes[0] != 0) reject(array.name, " is no empty stand-in");
+    array.sizes = array.sizes.subspan(1);
+    array.data = address;
+  }
+}
+
 void* Arguments::finish(size_t workspace_bytes) {
   Named& workspace = find("workspace");
   workspace.read = true;
   for (const Named& array : arrays_) {
     if (!array.read) reject("this target does not take ", array.name);
   }
-  if (workspace.buffer.size_bytes() < workspace_bytes) {
-    reject("the workspace must have ", workspace_bytes, " bytes, got ",
-           workspace.buffer.size_bytes());
+  const size_t bytes = elements("workspace") * ffi::ByteWidth(workspace.type);
+  if (bytes < workspace_bytes) {
+    reject("the workspace must have ", workspace_bytes, " bytes, got ", bytes);
   }
-  return workspace.buffer.untyped_data();
+  return workspace.data;
 }
 
 Arguments::Named& Arguments::find(std::string_view name) {
@@ -66,7 +82,7 @@ void* Arguments::checked_data(std::string_view name, ffi::DataType expected, int
     reject(name, " must have ", count, " elements, got ", elements(name));
   Named& array = find(name);
   array.read = true;
-  return array.buffer.untyped_data();
+  return array.data;
 }
 
 }  // namespace levattn

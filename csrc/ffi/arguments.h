@@ -5,6 +5,7 @@
 // results, so an array that a call does not need is simply left out.
 #pragma once
 
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string_view>
@@ -50,6 +51,9 @@ class Arguments {
     return *value;
   }
 
+  // Takes each unread array, whose first axis is empty, for one without that axis at `address`.
+  void expand_stand_ins(void* address);
+
   // Returns the workspace. It refuses any array that has not been read, which would otherwise be
   // ignored without a word.
   void* finish(size_t workspace_bytes);
@@ -57,8 +61,10 @@ class Arguments {
  private:
   struct Named {
     std::string_view name;
-    ffi::AnyBuffer buffer;
-    bool read;
+    ffi::DataType type;
+    std::span<const int64_t> sizes;
+    void* data;
+    bool read = false;
   };
 
   Named& find(std::string_view name);

@@ -7,7 +7,7 @@
 
 namespace levattn {
 
-template <class Context, auto kRun, ffi::Traits... kTraits>
+template <ffi::ExecutionStage kStage, class Context, auto kRun, ffi::Traits... kTraits>
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   const auto run = [](auto context, ffi::Dictionary attributes, ffi::RemainingArgs operands,
                       ffi::RemainingRets results) {
@@ -21,8 +21,8 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
       return ffi::Error::Internal(std::string("levattn: ") + error.what());
     }
   };
-  static auto* const bound = ffi::Ffi::Bind()
-                                 .Ctx<Context>()
+  static auto* const bound = ffi::Ffi::Bind<kStage>()
+                                 .template Ctx<Context>()
                                  .Attrs()
                                  .RemainingArgs()
                                  .RemainingRets()

@@ -36,13 +36,12 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
 
 template <class Variant>
 void launch_rounding(const Call& call, const FloatSums& sums, const Array& result, float factor,
-                     cudaStream_t stream) {
+                     Stream stream) {
   if (!sums.data) return;
   const int64_t strips = int64_t{result.batch} * sums.heads * sums.rows;
-  round_sums<Variant>
-      <<<checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps, 0, stream>>>(
-          call, sums, result, factor);
-  check(cudaGetLastError(), "launching the rounding of a gradient");
+  stream.launch(round_sums<Variant>,
+                {checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps}, call, sums,
+                result, factor);
 }
 
 // The more heads a block takes, the fewer atomics dk and dv need, and with the whole group none.
@@ -95,7 +94,7 @@ size_t backward_bytes(const Demand& demand) {
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-              cudaStream_t stream) {
+              Stream stream) {
   const Shape& s = call.shape;
   Gradients b{.call = call,
               .q = like_q(s, call.q),
@@ -110,7 +109,7 @@ void backward(const Call& call, const BackwardArrays& arrays, bool deterministic
               .scale = LogitScale::of(call)};
   Carver carver(workspace);
   if (const size_t bytes = carve(carver, demand_of(call, deterministic), b)) {
-    check(cudaMemsetAsync(workspace, 0, bytes, stream), "clearing the gradients' sums");
+    stream.clear(workspace, bytes);
   }
   with_variant(call, [&]<class Variant>(Variant) {
     launch_query_stats<typename Variant::T>(s, arrays, stream);

@@ -20,12 +20,9 @@ LEVATTN_INLINE Shared& shared_memory() {
 }
 
 template <class Shared, class Params>
-void launch_blocks(void (*kernel)(Params), int threads, const Params& params, cudaStream_t stream) {
+void launch_blocks(void (*kernel)(Params), int threads, const Params& params, Stream stream) {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-        "reserving shared memory");
-  kernel<<<params.order.count(), threads, sizeof(Shared), stream>>>(params);
-  check(cudaGetLastError(), "launching an attention kernel");
+  stream.launch(kernel, {params.order.count(), threads, sizeof(Shared)}, params);
 }
 
 // For blocks that own a tile of queries.

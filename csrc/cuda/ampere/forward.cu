@@ -115,7 +115,7 @@ size_t forward_bytes(const Demand& demand) {
   return carver.bytes();
 }
 
-void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream) {
+void forward(const Call& call, const ForwardArrays& arrays, void* workspace, Stream stream) {
   using namespace forward_pass;
   const Shape& s = call.shape;
   with_first_fit<Size64, Size128, Size256>(s, [&]<class Tiles>(Tiles) {

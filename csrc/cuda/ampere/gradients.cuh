@@ -28,10 +28,10 @@ struct Gradients {
 
 // dk and dv, and dq too if it has sums.
 TileLists carve_key_lists(Carver& carver, const Demand& demand);
-void launch_key_gradients(const Gradients& gradients, cudaStream_t stream);
+void launch_key_gradients(const Gradients& gradients, Stream stream);
 
 // dq alone, by the block that owns the queries.
 TileLists carve_query_lists(Carver& carver, const Demand& demand);
-void launch_query_gradients(const Gradients& gradients, cudaStream_t stream);
+void launch_query_gradients(const Gradients& gradients, Stream stream);
 
 }  // namespace levattn::cuda::ampere

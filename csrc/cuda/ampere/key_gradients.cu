@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Param
 }
 
 template <class Tiles>
-void launch(const Params& params, cudaStream_t stream) {
+void launch(const Params& params, Stream stream) {
   with_variant(params.call, [&]<class Variant>(Variant) {
     launch_blocks<Shared<Tiles>>(kernel<Tiles, Variant>, kThreads, params, stream);
   });
@@ -242,7 +242,7 @@ TileLists carve_key_lists(Carver& carver, const Demand& demand) {
   });
 }
 
-void launch_key_gradients(const Gradients& gradients, cudaStream_t stream) {
+void launch_key_gradients(const Gradients& gradients, Stream stream) {
   using namespace key_pass;
   const Shape& s = gradients.call.shape;
   const int heads = gradients.block_heads;

@@ -72,7 +72,7 @@ TileLists carve_query_lists(Carver& carver, const Demand& demand) {
       demand.shape, [&](auto tiles) { return tiles.carve_lists(carver, demand); });
 }
 
-void launch_query_gradients(const Gradients& gradients, cudaStream_t stream) {
+void launch_query_gradients(const Gradients& gradients, Stream stream) {
   using namespace query_pass;
   const Shape& s = gradients.call.shape;
   fill_tile_lists(gradients.call, gradients.query_lists, stream);

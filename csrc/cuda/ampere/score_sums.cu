@@ -139,7 +139,7 @@ size_t score_sums_bytes(const Demand& demand) {
 }
 
 void sum_score_gradient(const Call& call, const BackwardArrays& saved, const ScoreSums& wanted,
-                        void* workspace, cudaStream_t stream) {
+                        void* workspace, Stream stream) {
   using namespace ampere::score_pass;
   const Shape& s = call.shape;
   BackwardArrays arrays = saved;

@@ -209,17 +209,15 @@ size_t plan_workspace_bytes(const Demand& demand) {
   return Workspace(demand.shape, demand.packed, nullptr).bytes;
 }
 
-void plan(const PlanArrays& a, void* workspace, cudaStream_t stream) {
+void plan(const PlanArrays& a, void* workspace, Stream stream) {
   const Workspace work({a.batch, a.q_len, a.kv_len}, a.q_ids, workspace);
-  if (a.q_ids) {
-    check(cudaMemsetAsync(workspace, 0, work.cleared_bytes, stream), "clearing the document table");
-  }
+  if (a.q_ids) stream.clear(workspace, work.cleared_bytes);
   const int tokens = a.q_len + a.kv_len;
   const int surveyors = a.q_ids ? ceil_div(tokens, kChunk) : work.chunks;
   const int writers = ceil_div(tokens, kWriters);
-  survey<<<checked_count(int64_t{a.batch} * surveyors), kChunk, 0, stream>>>(a, work, surveyors);
-  write_spans<<<checked_count(int64_t{a.batch} * writers), kWriters, 0, stream>>>(a, work, writers);
-  check(cudaGetLastError(), "launching the mask plan");
+  stream.launch(survey, {checked_count(int64_t{a.batch} * surveyors), kChunk}, a, work, surveyors);
+  stream.launch(write_spans, {checked_count(int64_t{a.batch} * writers), kWriters}, a, work,
+                writers);
 }
 
 }  // namespace levattn::cuda

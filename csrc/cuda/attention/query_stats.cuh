@@ -92,10 +92,9 @@ static __global__ void __launch_bounds__(kStatsThreads)
 }
 
 template <class T>
-static void launch_query_stats(const Shape& shape, const BackwardArrays& arrays,
-                               cudaStream_t stream) {
+static void launch_query_stats(const Shape& shape, const BackwardArrays& arrays, Stream stream) {
   const QueryStats stats(shape, arrays);
-  query_stats<T><<<stats.blocks(), kStatsThreads, 0, stream>>>(stats);
+  stream.launch(query_stats<T>, {stats.blocks(), kStatsThreads}, stats);
 }
 
 }  // namespace levattn::cuda

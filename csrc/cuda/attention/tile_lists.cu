@@ -60,11 +60,10 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-void fill_tile_lists(const Call& call, const TileLists& lists, cudaStream_t stream) {
+void fill_tile_lists(const Call& call, const TileLists& lists, Stream stream) {
   if (!call.mask.data) return;
   const int count = call.shape.batch * lists.head_sets * lists.own_tiles;
-  list_tiles<<<ceil_div(count, kWarps), 32 * kWarps, 0, stream>>>(call, lists);
-  check(cudaGetLastError(), "listing a dense mask's tiles");
+  stream.launch(list_tiles, {ceil_div(count, kWarps), 32 * kWarps}, call, lists);
 }
 
 }  // namespace levattn::cuda

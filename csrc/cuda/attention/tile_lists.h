@@ -6,9 +6,9 @@
 #include "call.h"
 #include "cuda/primitives/carver.h"
 
-struct CUstream_st;
-
 namespace levattn::cuda {
+
+class Stream;
 
 struct TileEntry {
   int bits;
@@ -51,6 +51,6 @@ struct TileLists {
 };
 
 // Does nothing for a call with no dense mask.
-void fill_tile_lists(const Call& call, const TileLists& lists, CUstream_st* stream);
+void fill_tile_lists(const Call& call, const TileLists& lists, Stream stream);
 
 }  // namespace levattn::cuda

@@ -50,13 +50,10 @@ LEVATTN_INLINE int claim_item(int* queue) {
 
 template <class Shared, class Params>
 void launch_persistent(void (*kernel)(Params), int warpgroups, int items, const Params& params,
-                       cudaStream_t stream) {
+                       Stream stream) {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-        "reserving shared memory");
   const int blocks = std::min(items, multiprocessor_count());
-  kernel<<<blocks, block_threads(warpgroups), sizeof(Shared), stream>>>(params);
-  check(cudaGetLastError(), "launching an attention kernel");
+  stream.launch(kernel, {blocks, block_threads(warpgroups), sizeof(Shared)}, params);
 }
 
 }  // namespace levattn::cuda::hopper

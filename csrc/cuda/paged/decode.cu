@@ -195,30 +195,28 @@ size_t carve(Params& params, const Shape& shape, void* workspace) {
 }
 
 template <class Products>
-void launch(Params& params, cudaStream_t stream) {
+void launch(Params& params, Stream stream) {
   constexpr int kBytes = kStages * sizeof(typename Products::Keys);
   static_assert(kBytes <= ampere::kMaxSharedBytes);
   int resident;
-  check(cudaFuncSetAttribute(kernel<Products>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-        "reserving shared memory");
+  reserve_shared_memory(kernel<Products>, kBytes);
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel<Products>, 32, kBytes),
         "counting resident blocks");
   const PagedCall& call = params.call;
   const int warps = std::min(std::min(resident, kWarpsPerSm) * multiprocessor_count(), kMostWarps);
   params.slices = std::max(warps / call.kv_heads, 1);
-  kernel<Products><<<params.slices * call.kv_heads, 32, kBytes, stream>>>(params);
-  check(cudaGetLastError(), "launching the decoding kernel");
+  stream.launch(kernel<Products>, {params.slices * call.kv_heads, 32, kBytes}, params);
 }
 
 template <template <class, int> class Products, class Element>
-void launch_for_size(Params& params, cudaStream_t stream) {
+void launch_for_size(Params& params, Stream stream) {
   if (params.call.size <= 64) return launch<Products<Element, 64>>(params, stream);
   if (params.call.size <= 128) return launch<Products<Element, 128>>(params, stream);
   launch<Products<Element, 256>>(params, stream);
 }
 
 template <class Element>
-void launch_for_queries(Params& params, cudaStream_t stream) {
+void launch_for_queries(Params& params, Stream stream) {
   if constexpr (sizeof(Element) == 2) {
     if (params.call.dtype != Dtype::kFloat32) {
       return launch_for_size<NarrowProducts, Element>(params, stream);
@@ -234,7 +232,7 @@ size_t workspace_bytes(const Demand& demand) {
   return carve(unused, demand.shape, nullptr);
 }
 
-Params start_decoding(const PagedCall& call, int most_rows, void* workspace, cudaStream_t stream) {
+Params start_decoding(const PagedCall& call, int most_rows, void* workspace, Stream stream) {
   const Call row = call.as_one_row();
   Params params{.call = call, .scale = LogitScale::of(row), .most_rows = most_rows};
   carve(params, row.shape, workspace);
@@ -246,14 +244,13 @@ Params start_decoding(const PagedCall& call, int most_rows, void* workspace, cud
 
 }  // namespace paged
 
-void ampere::paged_attention(const PagedCall& call, void* workspace, cudaStream_t stream) {
+void ampere::paged_attention(const PagedCall& call, void* workspace, Stream stream) {
   using namespace paged;
   const Params params = start_decoding(call, INT_MAX, workspace, stream);
   const auto merge = call.dtype == Dtype::kFloat32   ? merging_kernel<float>
                      : call.dtype == Dtype::kFloat16 ? merging_kernel<__half>
                                                      : merging_kernel<__nv_bfloat16>;
-  merge<<<multiprocessor_count(), kMergingThreads, 0, stream>>>(params);
-  check(cudaGetLastError(), "launching the merging kernel");
+  stream.launch(merge, {multiprocessor_count(), kMergingThreads}, params);
 }
 
 }  // namespace levattn::cuda

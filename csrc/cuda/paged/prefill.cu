@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
 }
 
 template <class Tiles>
-void launch(const PagedCall& paged, void* workspace, cudaStream_t stream) {
+void launch(const PagedCall& paged, void* workspace, Stream stream) {
   const int box_keys = std::gcd(paged.page_size, Tiles::kKeys);
   // A box must hold whole periods of a Tile's swizzle.
   if (paged.dtype == Dtype::kFloat32 || box_keys < 8 ||
@@ -162,7 +162,7 @@ void launch(const PagedCall& paged, void* workspace, cudaStream_t stream) {
 
 }  // namespace prefill
 
-void paged_attention(const PagedCall& call, void* workspace, cudaStream_t stream) {
+void paged_attention(const PagedCall& call, void* workspace, Stream stream) {
   using namespace forward_pass;
   with_first_fit<Size64, Size128, Size256>(call.as_one_row().shape, [&]<class Tiles>(Tiles) {
     prefill::launch<Tiles>(call, workspace, stream);

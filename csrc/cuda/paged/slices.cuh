@@ -43,7 +43,7 @@ struct Params {
 
 // Starts the decoding kernel, for the sequences that have at most `most_rows` rows. A kernel that
 // calls `merge` with the result must follow.
-Params start_decoding(const PagedCall& call, int most_rows, void* workspace, cudaStream_t stream);
+Params start_decoding(const PagedCall& call, int most_rows, void* workspace, Stream stream);
 
 // A place among the units. All tiles of a sequence have as many chunks, counted back from each
 // tile's last key. So no chunk reaches past the sequence, and a unit's place has a closed form.

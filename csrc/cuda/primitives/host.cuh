@@ -4,14 +4,9 @@
 #include <cuda_runtime.h>
 
 #include "cuda/primitives/portable.h"
+#include "cuda/primitives/stream.h"
 
 namespace levattn::cuda {
-
-inline void check(cudaError_t status, const char* step) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string(step) + " failed: " + cudaGetErrorString(status));
-  }
-}
 
 inline int multiprocessor_count() {
   int device, count;

@@ -85,8 +85,8 @@ def _try_loading_elsewhere() -> None:
 def register() -> None:
     """Makes the module's handlers known to XLA. Only the first call does anything."""
     on_cpu = module().handlers("cpu")
-    for name, capsule in module().handlers("CUDA").items():
-        jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
+    for name, handler in module().handlers("CUDA").items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
         on_cpu[name] = on_cpu["levattn_cpu_misplaced"]
-    for name, capsule in on_cpu.items():
-        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+    for name, handler in on_cpu.items():
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")

@@ -7,7 +7,7 @@ size_t backward_bytes(const Demand& demand) {
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-              cudaStream_t stream) {
+              Stream stream) {
   if (fused::holds(call.shape)) {
     fused::backward(call, arrays, deterministic, workspace, stream);
   } else {

@@ -17,7 +17,7 @@ Backward backward;
 // it is always deterministic.
 namespace split {
 WorkspaceBytes workspace_bytes;
-void backward(const Call& call, const BackwardArrays& arrays, void* workspace, cudaStream_t stream);
+void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream);
 }  // namespace split
 
 }  // namespace levattn::cuda::hopper

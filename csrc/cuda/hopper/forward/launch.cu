@@ -55,8 +55,7 @@ struct Workspace {
 };
 
 template <class Tiles, class Variant>
-void launch(const Call& call, const ForwardArrays& arrays, const Workspace& work,
-            cudaStream_t stream) {
+void launch(const Call& call, const ForwardArrays& arrays, const Workspace& work, Stream stream) {
   const Shape& s = call.shape;
   const int group = s.heads / s.kv_heads, bits = head_bits(demand_of(call)), heads = 1 << bits;
   const int64_t key_head_bytes = int64_t{s.kv_len} * (s.head_size + s.value_size) * 2;
@@ -73,7 +72,7 @@ void launch(const Call& call, const ForwardArrays& arrays, const Workspace& work
                                                           group / heads, key_head_bytes),
                       .queue = work.queue,
                       .lists = work.lists};
-  check(cudaMemsetAsync(work.queue, 0, sizeof(int), stream), "clearing the work queue");
+  stream.clear(work.queue, sizeof(int));
   fill_tile_lists(call, work.lists, stream);
   launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kWarpgroups, params.order.count(),
                                    params, stream);
@@ -88,7 +87,7 @@ size_t forward_bytes(const Demand& demand) {
                           [&](auto tiles) { return Workspace(tiles, demand, nullptr).bytes; });
 }
 
-void forward(const Call& call, const ForwardArrays& arrays, void* workspace, cudaStream_t stream) {
+void forward(const Call& call, const ForwardArrays& arrays, void* workspace, Stream stream) {
   using namespace forward_pass;
   const Demand demand = demand_of(call);
   with_variant(call, [&]<class Variant>(Variant) {

@@ -37,8 +37,12 @@ def call(
     def run(*arrays: jax.Array) -> list[jax.Array]:
         leading = arrays[0].shape[:-rank]
         types = [Struct(leading + x.shape, x.dtype) for x in wanted.values()]
+        inputs = dict(zip(names, arrays, strict=True))
+        if family.on_gpu and _may_meet_collectives():
+            described = inputs | dict(zip(wanted, types, strict=True))
+            inputs["ticket"] = _vary(_load_kernels(target, described, attributes), arrays[0])
         found = jax.ffi.ffi_call(target, types)(
-            *arrays, arrays=" ".join([*names, *wanted]), **attributes
+            *inputs.values(), arrays=" ".join([*inputs, *wanted]), **attributes
         )
         return [_vary(x, arrays[0]) for x in found[:-1]]
 
@@ -53,6 +57,18 @@ def call(
         return run(*map(lead, names, arrays, mapped)), [True] * len(results)
 
     return dict(zip(results, run(*given.values()), strict=True))
+
+
+def _may_meet_collectives() -> bool:
+    return jax.device_count() > 1
+
+
+def _load_kernels(target: str, arrays: Mapping[str, Any], attributes: Any) -> jax.Array:
+    """Calls the target's loader, which csrc/ffi/target.h describes."""
+    stand_ins = [jnp.zeros((0, *x.shape), x.dtype) for x in arrays.values()]
+    return jax.ffi.ffi_call(f"{target}_loader", Struct((1,), jnp.int32))(
+        *stand_ins, arrays=" ".join([*arrays, "ticket"]), **attributes
+    )
 
 
 def _workspace_bytes(target: str, family: Family, p: AnyProblem) -> int:

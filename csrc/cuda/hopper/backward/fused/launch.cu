@@ -83,7 +83,7 @@ Carving carve(const Demand& demand, void* memory) {
 
 template <class Tiles>
 void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-            cudaStream_t stream) {
+            Stream stream) {
   const Shape& s = call.shape;
   Carving carving = carve<Tiles>(demand_of(call), workspace);
   carving.work.rows = call.plan.rows;
@@ -103,19 +103,18 @@ void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, 
   const QueryStats stats(s, arrays);
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
 
-  check(cudaMemsetAsync(workspace, 0, carving.cleared_bytes, stream), "clearing the counters");
+  stream.clear(workspace, carving.cleared_bytes);
   fill_tile_lists(call, carving.work.lists, stream);
   const int planners = s.batch * (call.mask.data ? carving.work.lists.head_sets : 1);
   with_variant(call, [&]<class Variant>(Variant) {
-    prepare<typename Variant::T><<<planners + stats.blocks(), kStatsThreads, 0, stream>>>(
-        call, carving.work, Tiles::kQueries, planners, stats);
+    stream.launch(prepare<typename Variant::T>, {planners + stats.blocks(), kStatsThreads}, call,
+                  carving.work, Tiles::kQueries, planners, stats);
     launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, kWarpgroups, most_items, params,
                                      stream);
   });
   if (!carving.work.keeps_sums) return;
-  widen_sums<Tiles><<<carving.sums, 32 * kWarps, 0, stream>>>(
-      call, carving.work, {like_q(s, arrays.dq), like_k(s, arrays.dk), like_v(s, arrays.dv)});
-  check(cudaGetLastError(), "launching the float32 gradients' kernel");
+  stream.launch(widen_sums<Tiles>, {carving.sums, 32 * kWarps}, call, carving.work,
+                {like_q(s, arrays.dq), like_k(s, arrays.dk), like_v(s, arrays.dv)});
 }
 
 bool holds(const Shape& shape) { return fits<Size128>(shape); }
@@ -126,7 +125,7 @@ size_t workspace_bytes(const Demand& demand) {
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
-              cudaStream_t stream) {
+              Stream stream) {
   with_first_fit<Size64, Size128>(call.shape, [&](auto tiles) {
     launch<decltype(tiles)>(call, arrays, deterministic, workspace, stream);
   });

@@ -48,7 +48,7 @@ struct Workspace {
 
 template <class Pass, class Variant>
 void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace& work,
-                 cudaStream_t stream) {
+                 Stream stream) {
   const Shape& s = call.shape;
   const Array queries[] = {like_q(s, call.q), like_out(s, arrays.d_out)};
   const Array keys[] = {like_k(s, call.k), like_v(s, call.v)};
@@ -82,14 +82,13 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
 // Only a dense mask makes it depend on the tiles.
 size_t workspace_bytes(const Demand& demand) { return Workspace(Size256{}, demand, nullptr).bytes; }
 
-void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
-              cudaStream_t stream) {
+void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream) {
   with_variant(call, [&]<class Variant>(Variant) {
     // The general kernels take longest to compile, so they have one tiling.
     using Smaller = std::conditional_t<Variant::kGeneral, Size256, Size192>;
     with_first_fit<Smaller, Size256>(call.shape, [&]<class Tiles>(Tiles tiles) {
       const Workspace work(tiles, demand_of(call), workspace);
-      check(cudaMemsetAsync(work.queues, 0, 3 * sizeof(int), stream), "clearing the work queues");
+      stream.clear(work.queues, 3 * sizeof(int));
       launch_query_stats<typename Variant::T>(call.shape, arrays, stream);
       Tiles::for_each_pass(
           [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(call, arrays, work, stream); });
