@@ -112,6 +112,7 @@ struct BackwardArrays {
   // multiplied by its factor, and so is their gradient before it is rounded to float16.
   const uint16_t* query_factors;
   void *dq, *dk, *dv;
+  bool float_keys;  // dk and dv are float32, as for a caller that adds up several calls' parts
   // [batch, heads, 2, padded_length(q_len)]: lse, then delta = sum(out * d_out) - d_lse. The order
   // of the queries is the kernel's own. The caller gets the sinks' gradient from it.
   float* stats;
@@ -129,14 +130,14 @@ struct ScoreSums {
 // All that the size of a workspace depends on. It is known at trace time.
 struct Demand {
   Shape shape;
-  bool packed, deterministic, float_gradients;
+  bool packed, deterministic, float_keys;
   int mask_heads;  // 0 with no dense mask
 };
 
-constexpr Demand demand_of(const Call& call, bool deterministic = false) {
+constexpr Demand demand_of(const Call& call, bool deterministic = false, bool float_keys = false) {
   const int mask_heads = call.mask.head_stride ? call.shape.heads : 1;
-  return {call.shape, call.plan.q_ids != nullptr, deterministic,
-          call.dtype == Dtype::kFloat32 || call.head_scales, call.mask.data ? mask_heads : 0};
+  return {call.shape, call.plan.q_ids != nullptr, deterministic, float_keys,
+          call.mask.data ? mask_heads : 0};
 }
 
 // Leaves room for a whole tile that starts at any query, so that loads of `stats` need no bounds.

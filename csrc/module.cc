@@ -53,9 +53,8 @@ py::dict handlers(const std::string& platform) {
 }
 
 size_t workspace_bytes(const std::string& name, std::array<int, 7> sizes, bool packed,
-                       bool deterministic, bool float_gradients, int mask_heads) {
-  const Demand demand{std::bit_cast<Shape>(sizes), packed, deterministic, float_gradients,
-                      mask_heads};
+                       bool deterministic, bool float_keys, int mask_heads) {
+  const Demand demand{std::bit_cast<Shape>(sizes), packed, deterministic, float_keys, mask_heads};
   for (const char* platform : {"cpu", "CUDA"}) {
     for (const Target& target : targets(platform)) {
       if (name == target.name) return target.workspace_bytes(demand);
@@ -73,7 +72,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("build_info", build_info);
   module.def("handlers", handlers, "The FFI targets for a platform, by name.");
   module.def("workspace_bytes", workspace_bytes, "target"_a, "shape"_a, "packed"_a = false,
-             "deterministic"_a = false, "float_gradients"_a = false, "mask_heads"_a = 0,
+             "deterministic"_a = false, "float_keys"_a = false, "mask_heads"_a = 0,
              "The fields are those of `Demand`, in call.h.");
   module.def("padded_length", padded_length);
   module.def("cpu_instruction_sets", cpu::instruction_sets,

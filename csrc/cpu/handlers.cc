@@ -38,11 +38,9 @@ void run_forward(Arguments& arguments, ffi::ThreadPool& pool) {
 // It is deterministic whether or not it is asked to be.
 void run_backward(Arguments& arguments, ffi::ThreadPool& pool) {
   const Call call = read_cpu_call(arguments);
-  Demand demand = demand_of(call);
-  demand.float_gradients |= arguments.type("dk") == ffi::F32;
-  const BackwardArrays arrays = read_backward_arrays(arguments, call, demand.float_gradients);
-  void* workspace = arguments.finish(backward_workspace_bytes(demand));
-  backward(call, arrays, demand.float_gradients ? nullptr : workspace, borrow(pool));
+  const BackwardArrays arrays = read_backward_arrays(arguments, call);
+  const Demand demand = demand_of(call, true, arrays.float_keys);
+  backward(call, arrays, arguments.finish(backward_workspace_bytes(demand)), borrow(pool));
 }
 
 // A target of its own, so that a constant bias costs no gradient.

@@ -78,7 +78,7 @@ void forward(const Call& call, const ForwardArrays& arrays, const Workers& worke
 
 size_t backward_workspace_bytes(const Demand& demand) {
   const Shape& s = demand.shape;
-  return demand.float_gradients ? 0 : key_rows(s) * (s.head_size + s.value_size) * sizeof(float);
+  return demand.float_keys ? 0 : key_rows(s) * (s.head_size + s.value_size) * sizeof(float);
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
@@ -86,7 +86,7 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
   const Kernel& kernel = chosen_kernel();
   const Shape& s = call.shape;
   const int64_t k_elements = key_rows(s) * s.head_size, v_elements = key_rows(s) * s.value_size;
-  const bool in_place = workspace == nullptr;
+  const bool in_place = arrays.float_keys;
   float* const dk = static_cast<float*>(in_place ? arrays.dk : workspace);
   const KeyGradients sums{dk, in_place ? static_cast<float*>(arrays.dv) : dk + k_elements};
   clear(sums.dk, k_elements, workers);

@@ -52,9 +52,9 @@ template <const Family& kFamily>
 void run_backward(Arguments& arguments, Stream stream) {
   const Call call = read_gpu_call(arguments);
   const BackwardArrays arrays = read_backward_arrays(arguments, call);
-  const bool deterministic = arguments.attribute<bool>("deterministic");
-  void* workspace = arguments.finish(kFamily.backward_bytes(demand_of(call, deterministic)));
-  kFamily.backward(call, arrays, deterministic, workspace, stream);
+  const Demand demand =
+      demand_of(call, arguments.attribute<bool>("deterministic"), arrays.float_keys);
+  kFamily.backward(call, arrays, demand, arguments.finish(kFamily.backward_bytes(demand)), stream);
 }
 
 // A target of its own, so that a constant bias costs no gradient.

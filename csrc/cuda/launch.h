@@ -23,8 +23,7 @@ void sum_score_gradient(const Call& call, const BackwardArrays& arrays, const Sc
 
 using WorkspaceBytes = size_t(const Demand&);
 using Forward = void(const Call&, const ForwardArrays&, void* workspace, Stream);
-using Backward = void(const Call&, const BackwardArrays&, bool deterministic, void* workspace,
-                      Stream);
+using Backward = void(const Call&, const BackwardArrays&, const Demand&, void* workspace, Stream);
 
 using PagedAttention = void(const PagedCall&, void* workspace, Stream);
 

@@ -141,7 +141,7 @@ BackwardArrays read_saved_arrays(Arguments& a, const Call& call) {
           .d_lse = a.optional<float>("d_lse", ffi::F32, query_rows(s))};
 }
 
-BackwardArrays read_backward_arrays(Arguments& a, const Call& call, bool float_keys) {
+BackwardArrays read_backward_arrays(Arguments& a, const Call& call) {
   const Shape& s = call.shape;
   const ffi::DataType type = call.head_scales ? ffi::F32 : a.type("q");
   const int64_t padded_rows = heads(s) * padded_length(s.q_len);
@@ -149,9 +149,11 @@ BackwardArrays read_backward_arrays(Arguments& a, const Call& call, bool float_k
   if (call.head_scales) {
     arrays.query_factors = a.data<uint16_t>("query_factors", ffi::BF16, padded_rows);
   }
+  arrays.float_keys = type == ffi::F32 || a.type("dk") == ffi::F32;
+  const ffi::DataType key_type = arrays.float_keys ? ffi::F32 : type;
   arrays.dq = a.data("dq", type, query_rows(s) * s.head_size);
-  arrays.dk = a.data("dk", float_keys ? ffi::F32 : type, key_rows(s) * s.head_size);
-  arrays.dv = a.data("dv", float_keys ? ffi::F32 : type, key_rows(s) * s.value_size);
+  arrays.dk = a.data("dk", key_type, key_rows(s) * s.head_size);
+  arrays.dv = a.data("dv", key_type, key_rows(s) * s.value_size);
   arrays.stats = a.data<float>("stats", ffi::F32, 2 * padded_rows);
   return arrays;
 }

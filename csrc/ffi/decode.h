@@ -17,9 +17,8 @@ ForwardArrays read_forward_arrays(Arguments& arguments, const Call& call);
 
 // The operands of backward, which are all that the sums of the scores' gradient need.
 BackwardArrays read_saved_arrays(Arguments& arguments, const Call& call);
-// The same with the results. With `float_keys`, dk and dv are float32 whatever the inputs are.
-BackwardArrays read_backward_arrays(Arguments& arguments, const Call& call,
-                                    bool float_keys = false);
+// The same with the results.
+BackwardArrays read_backward_arrays(Arguments& arguments, const Call& call);
 ScoreSums read_score_sums(Arguments& arguments, const Call& call);
 
 // An array whose last three sizes are each 1 or those given. Empty if the call does not have it.

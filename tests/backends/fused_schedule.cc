@@ -32,7 +32,8 @@ extern "C" int list_shares(const Shape* shape, int query_tiles, int key_tiles, S
                        .visits = visits,
                        .first_visitors = first_visitors.data(),
                        .first_key_sum = shape->batch * shape->heads * query_tiles,
-                       .keeps_sums = keeps_sums != 0};
+                       .keeps_query_sums = keeps_sums == 2,
+                       .keeps_key_sums = keeps_sums > 0};
   const Schedule schedule = Schedule::of(*shape, work, blocks);
 
   int count = 0;

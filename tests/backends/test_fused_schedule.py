@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 FIELDS = ("item", "sum", "rank", "first", "last", "batch", "head", "key_tile", "query_tile")
+NONE, OF_KEYS, ALL = range(3)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def rising_visits(draw):
     kv_heads=st.integers(1, 5),
     group=st.sampled_from([1, 2, 3, 4, 6, 7, 8]),
     blocks=st.sampled_from([1, 7, 114, 132]),
-    keeps_sums=st.booleans(),
+    keeps_sums=st.sampled_from([NONE, OF_KEYS, ALL]),
 )
 def test_all_work_is_done_once_and_waits_only_for_earlier_items(
     list_shares, drawn, kv_heads, group, blocks, keeps_sums
@@ -83,4 +84,5 @@ def test_all_work_is_done_once_and_waits_only_for_earlier_items(
     assert (shares["rank"] == place).all()
     assert (np.diff(shares["item"])[place[1:] > 0] > 0).all()
     assert (shares["first"] == (place == 0)).all()
-    assert (shares["last"] == ((place == np.repeat(sizes, sizes) - 1) & (not keeps_sums))).all()
+    kept = keeps_sums >= np.where(steps, ALL, OF_KEYS)
+    assert (shares["last"] == ((place == np.repeat(sizes, sizes) - 1) & ~kept)).all()

@@ -16,9 +16,9 @@ namespace {
 constexpr int kRoundingWarps = 8;
 
 // A warp takes 16 rows of one head.
-template <class Variant>
+template <class T>
 __global__ void __launch_bounds__(32 * kRoundingWarps)
-    round_sums(const __grid_constant__ Call call, FloatSums sums, Array result, float factor) {
+    round_sums(FloatSums sums, Array result, float factor) {
   const int64_t strip = int64_t{blockIdx.x} * kRoundingWarps + warp_index();
   const int64_t head = strip / sums.rows;
   const Origin at{static_cast<int>(head / sums.heads), static_cast<int>(strip % sums.rows * 16),
@@ -30,17 +30,16 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
     LEVATTN_UNROLLED(i, rows.kSize) {
       rows.x[i] = first + i / 8 < sums.columns ? in[first * FloatSums::kSquare + 32 * i] : 0.f;
     }
-    store_gradient<Variant>(call, result, at, rows, factor, 16 * first);
+    store_gradient<T>(result, at, rows, factor, 16 * first);
   }
 }
 
-template <class Variant>
-void launch_rounding(const Call& call, const FloatSums& sums, const Array& result, float factor,
-                     Stream stream) {
+template <class T>
+void launch_rounding(const FloatSums& sums, const Array& result, float factor, Stream stream) {
   if (!sums.data) return;
   const int64_t strips = int64_t{result.batch} * sums.heads * sums.rows;
-  stream.launch(round_sums<Variant>,
-                {checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps}, call, sums,
+  stream.launch(round_sums<T>,
+                {checked_count(ceil_div(strips, kRoundingWarps)), 32 * kRoundingWarps}, sums,
                 result, factor);
 }
 
@@ -93,31 +92,33 @@ size_t backward_bytes(const Demand& demand) {
   return carver.bytes();
 }
 
-void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
+void backward(const Call& call, const BackwardArrays& arrays, const Demand& demand, void* workspace,
               Stream stream) {
   const Shape& s = call.shape;
+  const auto [dq, dk, dv] = GradientArrays(call, arrays);
   Gradients b{.call = call,
               .q = like_q(s, call.q),
               .k = like_k(s, call.k),
               .v = like_v(s, call.v),
               .d_out = like_out(s, arrays.d_out),
-              .dq = like_q(s, arrays.dq),
-              .dk = like_k(s, arrays.dk),
-              .dv = like_v(s, arrays.dv),
+              .dq = dq,
+              .dk = dk,
+              .dv = dv,
               .stats = arrays.stats,
               .query_factors = arrays.query_factors,
               .scale = LogitScale::of(call)};
   Carver carver(workspace);
-  if (const size_t bytes = carve(carver, demand_of(call, deterministic), b)) {
+  if (const size_t bytes = carve(carver, demand, b)) {
     stream.clear(workspace, bytes);
   }
   with_variant(call, [&]<class Variant>(Variant) {
-    launch_query_stats<typename Variant::T>(s, arrays, stream);
+    using T = typename Variant::T;
+    launch_query_stats<T>(s, arrays, stream);
     launch_key_gradients(b, stream);
     if (!b.dq_sums.data) launch_query_gradients(b, stream);
-    launch_rounding<Variant>(call, b.dq_sums, b.dq, call.scale, stream);
-    launch_rounding<Variant>(call, b.dk_sums, b.dk, call.scale, stream);
-    launch_rounding<Variant>(call, b.dv_sums, b.dv, call.dropout_gain, stream);
+    launch_rounding<T>(b.dq_sums, b.dq, call.scale, stream);
+    launch_rounding<T>(b.dk_sums, b.dk, call.scale, stream);
+    launch_rounding<T>(b.dv_sums, b.dv, call.dropout_gain, stream);
   });
 }
 

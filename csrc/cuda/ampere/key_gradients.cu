@@ -201,7 +201,7 @@ class Block {
   LEVATTN_INLINE void finish(Fragment<kSize>& rows, const Array& array, const FloatSums& sums,
                              float factor) const {
     if (Tiles::kDq && sums.data) return sums.add(own_keys(), rows);
-    store_gradient<Variant>(p_.call, array, own_keys(), rows, factor);
+    store_gradient<T>(array, own_keys(), rows, factor);
   }
 
   LEVATTN_INLINE Origin own_keys() const {

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
     add_weighted(dq, ds, shared.k);
   }
   LEVATTN_UNROLLED(m, kStack)
-  store_gradient<Variant>(p.call, p.dq, rows.fragment(m), dq[m], p.call.scale);
+  store_gradient<T>(p.dq, rows.fragment(m), dq[m], p.call.scale);
 }
 
 }  // namespace query_pass

@@ -11,10 +11,11 @@ struct Origin {
   int batch, position, head;
 };
 
-// A dense [batch, length, heads, size] array of 16-bit values, or for `store_floats` of floats.
+// A dense [batch, length, heads, size] array of 16-bit values, or of floats.
 struct Array {
   const void* data;
   int batch, length, heads, size;
+  bool floats = false;
 
   LEVATTN_INLINE int64_t row_stride() const { return int64_t{heads} * size; }
   template <class Element = uint16_t>
@@ -36,6 +37,18 @@ inline Array like_v(const Shape& s, const void* data) {
 inline Array like_out(const Shape& s, const void* data) {
   return {data, s.batch, s.q_len, s.heads, s.value_size};
 }
+
+struct GradientArrays {
+  Array dq, dk, dv;
+
+  GradientArrays(const Call& call, const BackwardArrays& arrays)
+      : dq(like_q(call.shape, arrays.dq)),
+        dk(like_k(call.shape, arrays.dk)),
+        dv(like_v(call.shape, arrays.dv)) {
+    dq.floats = call.head_scales;
+    dk.floats = dv.floats = arrays.float_keys;
+  }
+};
 
 // Stores `factor` times a thread's two rows, as far as the array goes. Neighbouring lanes swap half
 // of what they hold, so that a quad writes a whole 32-byte sector.
@@ -86,14 +99,14 @@ LEVATTN_INLINE void store_floats(const Array& array, Origin at, Fragment<kWidth>
   }
 }
 
-// In the gradients' dtype.
-template <class Variant, int kWidth>
-LEVATTN_INLINE void store_gradient(const Call& call, const Array& array, Origin at,
-                                   Fragment<kWidth>& rows, float factor, int first_column = 0) {
-  if (Variant::kScalable && call.head_scales) {
+// In the array's own dtype.
+template <class T, int kWidth>
+LEVATTN_INLINE void store_gradient(const Array& array, Origin at, Fragment<kWidth>& rows,
+                                   float factor, int first_column = 0) {
+  if (array.floats) {
     store_floats(array, at, rows, factor, first_column);
   } else {
-    store_rows<typename Variant::T>(array, at, rows, factor, first_column);
+    store_rows<T>(array, at, rows, factor, first_column);
   }
 }
 

@@ -6,10 +6,10 @@ size_t backward_bytes(const Demand& demand) {
   return (fused::holds(demand.shape) ? fused::workspace_bytes : split::workspace_bytes)(demand);
 }
 
-void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
+void backward(const Call& call, const BackwardArrays& arrays, const Demand& demand, void* workspace,
               Stream stream) {
   if (fused::holds(call.shape)) {
-    fused::backward(call, arrays, deterministic, workspace, stream);
+    fused::backward(call, arrays, demand, workspace, stream);
   } else {
     split::backward(call, arrays, workspace, stream);
   }

@@ -26,10 +26,6 @@ class Family:
     def narrows(self, problem: Problem) -> bool:
         return problem.dtype == "float32" and "float32" not in self.dtypes
 
-    def keeps_key_sums(self, problem: Problem) -> bool:
-        """It gives dk and dv in float32."""
-        return problem.dtype == "float32" or (problem.partial_keys and not self.on_gpu)
-
     def runs_on(self, machine: Environment) -> bool:
         built = machine.build.architectures if isinstance(machine.build, Build) else ()
         return self.architecture is None or (

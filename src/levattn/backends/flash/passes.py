@@ -142,7 +142,7 @@ def backward(
     arrays = call.arrays(scales) | {"out": out, "d_out": d_out, "lse": lse}
     arrays["d_lse"] = None if d_lse is None else d_lse.swapaxes(1, 2)
 
-    key_dtype = "float32" if call.family.keeps_key_sums(p) else p.dtype
+    key_dtype = "float32" if targets.has_float_keys(p) else p.dtype
     results = {"dq": Struct(operands.q.shape, p.dtype)}
     results |= {f"d{name}": Struct(getattr(operands, name).shape, key_dtype) for name in "kv"}
     padded_length = native.module().padded_length(p.q_len)

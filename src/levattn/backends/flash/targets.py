@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from levattn.backends.flash.families import Family
 from levattn.machines import native
-from levattn.problem import AnyProblem, PagedProblem
+from levattn.problem import AnyProblem, PagedProblem, Problem
 
 Arrays = dict[str, jax.Array]
 Struct = jax.ShapeDtypeStruct
@@ -59,6 +59,11 @@ def call(
     return dict(zip(results, run(*given.values()), strict=True))
 
 
+def has_float_keys(problem: Problem) -> bool:
+    """The kernels give dk and dv in float32."""
+    return problem.dtype == "float32" or problem.partial_keys
+
+
 def _may_meet_collectives() -> bool:
     return jax.device_count() > 1
 
@@ -81,7 +86,7 @@ def _workspace_bytes(target: str, family: Family, p: AnyProblem) -> int:
         shape=(p.batch, p.q_len, p.kv_len, p.heads, p.kv_heads, *sizes),
         packed=p.packed,
         deterministic=p.deterministic,
-        float_gradients=family.keeps_key_sums(p),
+        float_keys=has_float_keys(p),
         mask_heads=(p.heads if p.mask_per_head else 1) if p.has_mask else 0,
     )
 

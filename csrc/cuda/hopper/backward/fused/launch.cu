@@ -58,8 +58,8 @@ Carving carve(const Demand& demand, void* memory) {
   work.query_tiles = ceil_div(s.q_len, Tiles::kQueries);
   work.key_tiles = ceil_div(s.kv_len, kKeys);
   work.first_key_sum = checked_count(batch * s.heads * work.query_tiles);
-  work.keeps_sums = demand.float_gradients;
-  const int64_t key_sums = s.heads > s.kv_heads || work.keeps_sums
+  work.keeps_key_sums = demand.float_keys;
+  const int64_t key_sums = s.heads > s.kv_heads || work.keeps_key_sums
                                ? batch * s.kv_heads * work.key_tiles * Tiles::kKeyShares
                                : 0;
   const int sums = carving.sums = checked_count(work.first_key_sum + key_sums);
@@ -82,24 +82,26 @@ Carving carve(const Demand& demand, void* memory) {
 }
 
 template <class Tiles>
-void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
+void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand, void* workspace,
             Stream stream) {
   const Shape& s = call.shape;
-  Carving carving = carve<Tiles>(demand_of(call), workspace);
+  Carving carving = carve<Tiles>(demand, workspace);
+  const GradientArrays gradients(call, arrays);
   carving.work.rows = call.plan.rows;
+  carving.work.keeps_query_sums = gradients.dq.floats;
   const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
                       .k = tensor_map(like_k(s, call.k), kKeys),
                       .v = tensor_map(like_v(s, call.v), kKeys),
                       .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
-                      .dq = tensor_map(like_q(s, arrays.dq), kWarpgroupRows),
-                      .dk = tensor_map(like_k(s, arrays.dk), kWarpgroupRows),
-                      .dv = tensor_map(like_v(s, arrays.dv), kWarpgroupRows),
+                      .dq = tensor_map(gradients.dq, kWarpgroupRows),
+                      .dk = tensor_map(gradients.dk, kWarpgroupRows),
+                      .dv = tensor_map(gradients.dv, kWarpgroupRows),
                       .call = call,
                       .stats = arrays.stats,
                       .query_factors = arrays.query_factors,
                       .scale = LogitScale::of(call),
                       .work = carving.work,
-                      .deterministic = deterministic};
+                      .deterministic = demand.deterministic};
   const QueryStats stats(s, arrays);
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
 
@@ -112,9 +114,10 @@ void launch(const Call& call, const BackwardArrays& arrays, bool deterministic, 
     launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, kWarpgroups, most_items, params,
                                      stream);
   });
-  if (!carving.work.keeps_sums) return;
-  stream.launch(widen_sums<Tiles>, {carving.sums, 32 * kWarps}, call, carving.work,
-                {like_q(s, arrays.dq), like_k(s, arrays.dk), like_v(s, arrays.dv)});
+  if (!carving.work.keeps_key_sums) return;
+  const int first = carving.work.keeps_query_sums ? 0 : carving.work.first_key_sum;
+  stream.launch(widen_sums<Tiles>, {carving.sums - first, 32 * kWarps}, call, carving.work,
+                gradients, first);
 }
 
 bool holds(const Shape& shape) { return fits<Size128>(shape); }
@@ -124,10 +127,10 @@ size_t workspace_bytes(const Demand& demand) {
       demand.shape, [&](auto tiles) { return carve<decltype(tiles)>(demand, nullptr).bytes; });
 }
 
-void backward(const Call& call, const BackwardArrays& arrays, bool deterministic, void* workspace,
+void backward(const Call& call, const BackwardArrays& arrays, const Demand& demand, void* workspace,
               Stream stream) {
   with_first_fit<Size64, Size128>(call.shape, [&](auto tiles) {
-    launch<decltype(tiles)>(call, arrays, deterministic, workspace, stream);
+    launch<decltype(tiles)>(call, arrays, demand, workspace, stream);
   });
 }
 

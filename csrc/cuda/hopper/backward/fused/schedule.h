@@ -80,11 +80,9 @@ struct Schedule {
       item.previous_end = n > 0 ? visits[-1].end : 0;
       item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
     }
-    if (kGeneral && work.keeps_sums) {
-      // As if one more part of the group, and one more key tile for all queries, came later.
-      ++item.parts;
-      item.next_begin = 0;
-    }
+    // As if one more part of the group, or one more key tile for all queries, came later.
+    if (work.keeps_key_sums) ++item.parts;
+    if (kGeneral && work.keeps_query_sums) item.next_begin = 0;
     return item;
   }
 };

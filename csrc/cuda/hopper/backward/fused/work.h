@@ -28,8 +28,8 @@ struct Workspace {
   ShareBuffer* sums;
   int* counts;
   int first_key_sum;
-  // The gradients are float32. Then no share is the last, and a kernel of its own takes the sums.
-  bool keeps_sums;
+  // Of a float32 gradient no share is the last, and a kernel of its own takes the sums.
+  bool keeps_query_sums, keeps_key_sums;
 
   // A dense mask replaces the ranges by lists. Beside each entry stands its rank among the
   // visitors of its query tile, doubled, plus 1 if it is the last.
@@ -100,7 +100,8 @@ struct Visit {
     const int64_t place = int64_t{list} * work.query_tiles + step.tile;
     const TileEntry entry{work.lists.entries[place]};
     const int rank = work.ranks[place] / 2, last = work.ranks[place] % 2;
-    return {entry.tile(), rank, Share::of(rank == 0, last && !work.keeps_sums), entry.partial()};
+    return {entry.tile(), rank, Share::of(rank == 0, last && !work.keeps_query_sums),
+            entry.partial()};
   }
 };
 

@@ -132,9 +132,8 @@ class Compute {
   // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
     const Origin own = item_.own;
-    store_gradient<Variant>(p_.call, p_.result,
-                            {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
-                            p_.factor);
+    store_gradient<T>(p_.result, {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
+                      p_.factor);
   }
 
   LEVATTN_INLINE int row() const {

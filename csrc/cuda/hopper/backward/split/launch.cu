@@ -52,7 +52,8 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
   const Shape& s = call.shape;
   const Array queries[] = {like_q(s, call.q), like_out(s, arrays.d_out)};
   const Array keys[] = {like_k(s, call.k), like_v(s, call.v)};
-  const Array results[] = {like_q(s, arrays.dq), like_k(s, arrays.dk), like_v(s, arrays.dv)};
+  const auto [dq, dk, dv] = GradientArrays(call, arrays);
+  const Array results[] = {dq, dk, dv};
   const Array& result = results[Pass::kIndex];
   const Array* own = Pass::kOwnsQueries ? queries : keys;
   const Array* streamed = Pass::kOwnsQueries ? keys : queries;
