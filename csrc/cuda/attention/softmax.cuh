@@ -11,6 +11,10 @@ namespace levattn::cuda {
 // tile's maximum, and later tiles try it as it is: their own maximum is looked for only if their
 // weights come out too large.
 //
+// So the largest weight is not exactly 1, and loses something as it is rounded for the product with
+// the values. Where it dominates its row, that would be most of the gradients' error. The output's
+// denominator therefore takes a weight that stands out as rounded too. The log-sum-exp does not.
+//
 // A shift is a rounded product, and the weights take it from an exact one. From 2^24 on, the
 // difference between the two could overflow. Such a row is scaled by a power of two instead, which
 // needs no rounding. Neighbouring floats differ by 2 or more there, so little but ties counts.
@@ -29,13 +33,18 @@ class RunningSoftmax {
   };
 
   // In place of `start`, for a caller that only uses `extend`.
-  LEVATTN_INLINE void clear() { LEVATTN_UNROLLED(r, 2) shift_[r] = kLowest, sum_[r] = 0.f; }
+  LEVATTN_INLINE void clear() {
+    LEVATTN_UNROLLED(r, 2) shift_[r] = kLowest, sum_[r] = excess_[r] = 0.f;
+  }
 
   // Turns the first tile of a row's masked scores into weights.
   template <int kWidth>
   LEVATTN_INLINE void start(Fragment<kWidth>& scores, const LogitScale& scale,
                             PackedFragment<T, kWidth>& weights) {
-    LEVATTN_UNROLLED(r, 2) shift_[r] = fmaxf(top_logit(scores, r, scale), kLowest);
+    LEVATTN_UNROLLED(r, 2) {
+      shift_[r] = fmaxf(top_logit(own_max(scores, r), scale), kLowest);
+      excess_[r] = 0.f;
+    }
     weigh(scores, scale, weights, sum_);
   }
 
@@ -45,7 +54,14 @@ class RunningSoftmax {
                                  PackedFragment<T, kWidth>& weights) {
     float added[2];
     weigh(scores, scale, weights, added);
-    if (__any_sync(kAllLanes, added[0] + added[1] > kLargestSum)) return false;
+    // A thread has a quarter of the columns, so it takes four times its sum for the row's.
+    const auto stands_out = [&](int r) {
+      return added[r] > fminf(fmaxf(4.f * sum_[r], 1.f), kLargestSum / 2);
+    };
+    if (__any_sync(kAllLanes, stands_out(0) || stands_out(1))) {
+      if (__any_sync(kAllLanes, added[0] + added[1] > kLargestSum)) return false;
+      LEVATTN_UNROLLED(r, 2) excess_[r] += excess_of(own_max(scores, r), r, scale);
+    }
     LEVATTN_UNROLLED(r, 2) sum_[r] += added[r];
     return true;
   }
@@ -56,10 +72,11 @@ class RunningSoftmax {
   LEVATTN_INLINE bool extend(Fragment<kWidth>& scores, const LogitScale& scale,
                              PackedFragment<T, kWidth>& weights, float (&correction)[2]) {
     LEVATTN_UNROLLED(r, 2) {
-      const float top = top_logit(scores, r, scale);
+      const float own = own_max(scores, r), top = top_logit(own, scale);
       const float shift = top > shift_[r] + kSlack ? top : shift_[r];
       correction[r] = fast_exp2(shift_[r] - shift);
       shift_[r] = shift;
+      excess_[r] = fmaf(excess_[r], correction[r], excess_of(own, r, scale));
     }
     float added[2];
     weigh(scores, scale, weights, added);
@@ -72,7 +89,8 @@ class RunningSoftmax {
     const float own = is_huge(shift_[r]) ? shift_[r] * scale.from_huge_logit : shift_[r];
     const float shift = fmaxf(own, sink), share = fast_exp2(own - shift);
     const float total = quad_sum(sum_[r]) * share + fast_exp2(sink - shift);
-    const float gain = __fdividef(share, total), log = __log2f(total), lse = shift + log;
+    const float gain = __fdividef(share, fmaf(quad_sum(excess_[r]), share, total));
+    const float log = __log2f(total), lse = shift + log;
     const bool empty = total == 0.f;
     return {empty ? 0.f : gain, empty ? INFINITY : lse, empty ? 0.f : (shift - lse) + log};
   }
@@ -85,37 +103,46 @@ class RunningSoftmax {
   // float16 holds weights up to 2^16. bfloat16 has float32's range, of which the sums need most.
   static constexpr float kLargestSum = std::is_same_v<T, __half> ? 0x1p15f : 0x1p30f;
 
+  // Of this thread's columns.
   template <int kWidth>
-  static LEVATTN_INLINE float row_max(Fragment<kWidth>& scores, int r) {
+  static LEVATTN_INLINE float own_max(Fragment<kWidth>& scores, int r) {
     float top[2] = {scores(r, 0), scores(r, 1)};  // two chains, to halve the latency
     LEVATTN_UNROLLED(c, scores.kColumns - 2) top[c % 2] = fmaxf(top[c % 2], scores(r, c + 2));
-    return quad_max(fmaxf(top[0], top[1]));
+    return fmaxf(top[0], top[1]);
   }
 
   static LEVATTN_INLINE bool is_huge(float logit) { return fabsf(logit) >= 0x1p24f; }
 
-  template <int kWidth>
-  static LEVATTN_INLINE float top_logit(Fragment<kWidth>& scores, int r, const LogitScale& scale) {
-    const float top = row_max(scores, r), logit = top * scale.to_logit;
+  static LEVATTN_INLINE float top_logit(float own_top, const LogitScale& scale) {
+    const float top = quad_max(own_top), logit = top * scale.to_logit;
     return is_huge(logit) ? top * scale.to_huge_logit : logit;
+  }
+
+  LEVATTN_INLINE float weight_of(float score, int r, const LogitScale& scale) const {
+    const float to_logit = is_huge(shift_[r]) ? scale.to_huge_logit : scale.to_logit;
+    return fast_exp2(fmaf(score, to_logit, -shift_[r]));
+  }
+
+  // What rounding adds to a score's weight.
+  LEVATTN_INLINE float excess_of(float score, int r, const LogitScale& scale) const {
+    const float weight = weight_of(score, r, scale);
+    return unpack_pair<T>(pack_pair<T>(weight, 0.f)).x - weight;
   }
 
   template <int kWidth>
   LEVATTN_INLINE void weigh(Fragment<kWidth>& scores, const LogitScale& scale,
                             PackedFragment<T, kWidth>& weights, float (&sum)[2]) const {
-    float to_logit[2];
-    LEVATTN_UNROLLED(r, 2) to_logit[r] = is_huge(shift_[r]) ? scale.to_huge_logit : scale.to_logit;
     LEVATTN_UNROLLED(i, weights.kSize) {
       const int r = i % 2;
-      const float low = fast_exp2(fmaf(scores.x[2 * i], to_logit[r], -shift_[r]));
-      const float high = fast_exp2(fmaf(scores.x[2 * i + 1], to_logit[r], -shift_[r]));
+      const float low = weight_of(scores.x[2 * i], r, scale);
+      const float high = weight_of(scores.x[2 * i + 1], r, scale);
       sum[r] = i < 2 ? low + high : sum[r] + (low + high);
       weights.x[i] = pack_pair<T>(low, high);
     }
   }
 
   float shift_[2];
-  float sum_[2];  // this thread's columns only, until `finish`
+  float sum_[2], excess_[2];  // of this thread's columns only, until `finish`
 };
 
 }  // namespace levattn::cuda
