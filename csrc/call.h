@@ -101,13 +101,17 @@ struct Call {
 struct ForwardArrays {
   const float* sinks;  // [batch, heads], or null
   void* out;
+  // Only on a GPU, and bfloat16 like `out` in shape, or null: what rounding took off `out`. The
+  // keys then pass last to first. A row's first key often has nearly all its weight, and the tensor
+  // cores truncate each sum that they add to it.
+  void* out_rest;
   float* lse;       // [batch, heads, q_len], in base 2; infinite for a query that sees nothing
   float* lse_rest;  // the same shape, or null: what rounding took off `lse`
 };
 
 struct BackwardArrays {
-  const void *out, *d_out;
-  const float *lse, *d_lse;  // the second may be null
+  const void *out, *out_rest, *d_out;  // the second may be null
+  const float *lse, *d_lse;            // the second may be null
   // bfloat16 [batch, heads, padded_length(q_len)], beside `head_scales`. A query's logits are
   // multiplied by its factor, and so is their gradient before it is rounded to float16.
   const uint16_t* query_factors;

@@ -19,6 +19,7 @@ Workers borrow(ffi::ThreadPool& pool) {
 Call read_cpu_call(Arguments& arguments) {
   const Call call = read_call(arguments);
   if (!call.float_bias) reject("on a CPU, the bias must be float32");
+  if (arguments.has("out_rest")) reject("on a CPU, the kernels do not take out_rest");
   return call;
 }
 

@@ -38,6 +38,10 @@ int64_t heads(const Shape& s) { return int64_t{s.batch} * s.heads; }
 int64_t query_rows(const Shape& s) { return queries(s) * s.heads; }
 int64_t key_rows(const Shape& s) { return keys(s) * s.kv_heads; }
 
+void* read_out_rest(Arguments& a, const Shape& s) {
+  return a.optional("out_rest", ffi::BF16, query_rows(s) * s.value_size);
+}
+
 // The plan's results are the passes' operands.
 PlanArrays read_planned(Arguments& a, const Shape& s) {
   constexpr int kRowInts = sizeof(RowPlan) / sizeof(int);
@@ -128,6 +132,7 @@ ForwardArrays read_forward_arrays(Arguments& a, const Call& call) {
   const Shape& s = call.shape;
   return {.sinks = a.optional<float>("sinks", ffi::F32, heads(s)),
           .out = a.data("out", a.type("q"), query_rows(s) * s.value_size),
+          .out_rest = read_out_rest(a, s),
           .lse = a.data<float>("lse", ffi::F32, query_rows(s)),
           .lse_rest =
               call.bias.data ? a.optional<float>("lse_rest", ffi::F32, query_rows(s)) : nullptr};
@@ -136,6 +141,7 @@ ForwardArrays read_forward_arrays(Arguments& a, const Call& call) {
 BackwardArrays read_saved_arrays(Arguments& a, const Call& call) {
   const Shape& s = call.shape;
   return {.out = a.data("out", a.type("q"), query_rows(s) * s.value_size),
+          .out_rest = read_out_rest(a, s),
           .d_out = a.data("d_out", a.type("q"), query_rows(s) * s.value_size),
           .lse = a.data<float>("lse", ffi::F32, query_rows(s)),
           .d_lse = a.optional<float>("d_lse", ffi::F32, query_rows(s))};

@@ -377,8 +377,7 @@ def random_case(seed):
 MAY_DECLINE = {
     "reference": lambda problem, machine: False,
     "flash": lambda problem, machine: (
-        machine.platform != "cpu"
-        and (problem.precision == "highest" or problem.head_size > 256 or problem.precise_gradients)
+        machine.platform != "cpu" and (problem.precision == "highest" or problem.head_size > 256)
     ),
     "cudnn": lambda problem, machine: (
         problem.has_bias

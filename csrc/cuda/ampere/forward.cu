@@ -16,7 +16,7 @@ struct Size256 : QueryTiling<QuerySizes{.size = 256, .warps = 8, .stack = 1, .ke
 
 struct Params {
   Call call;
-  Array q, k, v, out;
+  Array q, k, v, out, out_rest;
   ForwardArrays arrays;
   LogitScale scale;
   SectionOrder order;
@@ -36,7 +36,7 @@ class Block {
 
  public:
   LEVATTN_INLINE explicit Block(const Params& params)
-      : p_(params), rows_(p_.call, p_.order, p_.lists) {}
+      : p_(params), rows_(p_.call, p_.order, p_.lists, p_.out_rest.data) {}
 
   LEVATTN_INLINE void run() {
     auto& shared = shared_memory<Shared<Tiles>>();
@@ -92,6 +92,9 @@ class Block {
     }
     out_[m].scale_rows(gain);
     store_rows<T>(p_.out, rows_.fragment(m), out_[m], 1.f);
+    if (!p_.out_rest.data) return;
+    keep_remainder<T>(out_[m]);
+    store_rows<__nv_bfloat16>(p_.out_rest, rows_.fragment(m), out_[m], 1.f);
   }
 
   const Params& p_;
@@ -125,6 +128,7 @@ void forward(const Call& call, const ForwardArrays& arrays, void* workspace, Str
                         .k = like_k(s, call.k),
                         .v = like_v(s, call.v),
                         .out = like_out(s, arrays.out),
+                        .out_rest = like_out(s, arrays.out_rest),
                         .arrays = arrays,
                         .scale = LogitScale::of(call),
                         .order = query_order(s, Tiles::kRows),

@@ -30,14 +30,17 @@ template <class Tiles, class Variant>
 struct QueryRows {
   Origin block;
   int key_head, first_row;  // the warp's, within the tile
+  bool reversed;
   Walk keys;
   int key_end;
   RowMask masks[Tiles::kStack];
 
-  LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order, const TileLists& lists)
+  LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order, const TileLists& lists,
+                           bool last_to_first = false)
       : block(own_queries(order, call.shape.heads, Tiles::kRows)),
         key_head(block.head / (call.shape.heads / call.shape.kv_heads)),
-        first_row(warp_index() * Tiles::kStack * kWarpRows) {
+        first_row(warp_index() * Tiles::kStack * kWarpRows),
+        reversed(last_to_first) {
     const int q_len = call.shape.q_len;
     const Span* spans = call.plan.q_spans + int64_t{block.batch} * q_len;
     keys = Variant::kGeneral && call.mask.data
@@ -52,7 +55,9 @@ struct QueryRows {
     return {block.batch, block.position + first_row + m * kWarpRows, block.head};
   }
   LEVATTN_INLINE int query(int m) const { return fragment(m).position + fragment_row(0); }
-  LEVATTN_INLINE Stop tile(int index) const { return keys.at<Variant>(index, Tiles::kKeys); }
+  LEVATTN_INLINE Stop tile(int index) const {
+    return keys.at<Variant>(reversed ? keys.count - 1 - index : index, Tiles::kKeys);
+  }
 
   // Starts loading a tile of k or v, if the walk has it.
   LEVATTN_INLINE void load(typename Tiles::Keys& target, const Array& array, int index) const {

@@ -37,14 +37,21 @@ class QueryStats {
     float sum[kHeads] = {};
     const int64_t start = ((batch * shape_.q_len + position) * shape_.heads + first_head) * size;
     for (int column = 8 * lane; real && column < size; column += 8 * kLanes) {
-      uint4 out[kHeads], d_out[kHeads];
-      LEVATTN_UNROLLED(h, kHeads) {
-        // Past the last head, read it again: unconditional loads can all be in flight at once.
+      // Past the last head, read it again: unconditional loads can all be in flight at once.
+      const auto chunk = [&](const void* array, int h) {
         const int64_t at = start + min(h, shape_.heads - 1 - first_head) * size + column;
-        out[h] = __ldcs(reinterpret_cast<const uint4*>(static_cast<const T*>(arrays_.out) + at));
-        d_out[h] = __ldg(reinterpret_cast<const uint4*>(static_cast<const T*>(arrays_.d_out) + at));
+        return reinterpret_cast<const uint4*>(static_cast<const T*>(array) + at);
+      };
+      uint4 out[kHeads], d_out[kHeads], rest[kHeads];
+      LEVATTN_UNROLLED(h, kHeads) {
+        out[h] = __ldcs(chunk(arrays_.out, h));
+        d_out[h] = __ldg(chunk(arrays_.d_out, h));
       }
-      LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<T>(out[h], d_out[h]);
+      if (arrays_.out_rest) {
+        LEVATTN_UNROLLED(h, kHeads) rest[h] = __ldcs(chunk(arrays_.out_rest, h));
+        LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<__nv_bfloat16, T>(rest[h], d_out[h]);
+      }
+      LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<T, T>(out[h], d_out[h]);
     }
 
     float delta = 0.f;
@@ -70,12 +77,12 @@ class QueryStats {
   }
   __host__ __device__ int head_blocks() const { return ceil_div(shape_.heads, kHeads); }
 
-  template <class T>
+  template <class Left, class Right>
   static LEVATTN_INLINE float dot(uint4 a, uint4 b) {
     const uint32_t left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
     float sum = 0.f;
     LEVATTN_UNROLLED(i, 4) {
-      const float2 x = unpack_pair<T>(left[i]), y = unpack_pair<T>(right[i]);
+      const float2 x = unpack_pair<Left>(left[i]), y = unpack_pair<Right>(right[i]);
       sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
     }
     return sum;

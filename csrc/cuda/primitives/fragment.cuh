@@ -75,6 +75,16 @@ LEVATTN_INLINE float2 unpack_pair(uint32_t pair) {
   }
 }
 
+// Leaves what rounding to T takes off each value.
+template <class T, int kWidth>
+LEVATTN_INLINE void keep_remainder(Fragment<kWidth>& values) {
+  LEVATTN_UNROLLED(i, values.kSize / 2) {
+    const float2 rounded = unpack_pair<T>(pack_pair<T>(values.x[2 * i], values.x[2 * i + 1]));
+    values.x[2 * i] = __fsub_rn(values.x[2 * i], rounded.x);
+    values.x[2 * i + 1] = __fsub_rn(values.x[2 * i + 1], rounded.y);
+  }
+}
+
 // A fragment rounded to 16 bits. Four registers in a row are 16 columns, in the order that both
 // the left operand of a matrix product and `stmatrix` take.
 template <class T, int kWidth>

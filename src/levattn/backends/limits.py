@@ -10,9 +10,7 @@ USE_NEWER_GPU = "run on an A100 or a later GPU"
 
 AMPERE = (8, 0)
 
-NO_PRECISE_GRADIENTS = Objection(
-    "has no precise gradients here", "remove attention_precise_gradients"
-)
+NO_PRECISE_GRADIENTS = Objection("has no precise gradients", "remove attention_precise_gradients")
 
 _WORDS = {
     "precise_gradients": NO_PRECISE_GRADIENTS,

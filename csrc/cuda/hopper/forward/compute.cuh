@@ -103,7 +103,6 @@ class Compute {
     item_at_.advance();
     queries_ = item.queries;
     keys_ = item.keys;
-    tile_ = {keys_.first};
     tiles_left_ = uniform(keys_.count);
     mask_.inexact = !Variant::kPaged && item.scattered;
     query_end_ = item.query_end;
@@ -111,7 +110,7 @@ class Compute {
   }
 
   LEVATTN_INLINE void begin_turn_with_scores() {
-    if (Variant::kGeneral) tile_ = Item::tile<Tiles, Variant>(keys_, tiles_left_);
+    tile_ = Item::tile<Tiles, Variant>(p_, keys_, tiles_left_);
     shared_.k_ring.wait(k_at_);
     turns_.take();
     issue_dots<T>(scores_, shared_.q[q_at_.slot()], warp_ / 4 * kWarpgroupRows,
@@ -158,7 +157,6 @@ class Compute {
         dropout.apply(weights_, r, position(queries_, r), tile_.position);
       }
     }
-    tile_.position += Tiles::kKeys;
   }
 
   LEVATTN_INLINE void finish_rows(Result (&results)[2]) {
@@ -188,8 +186,22 @@ class Compute {
     store_two_rows<T>(out, rows, out_, 1.f);
   }
 
-  // Each warp stages and stores its own rows, so no warp waits for another.
   LEVATTN_INLINE void store_all_rows(Origin at, const Result (&results)[2]) {
+    copy_out<T>(p_.out, at);
+    if (p_.arrays.out_rest) {
+      keep_remainder<T>(out_);
+      copy_out<__nv_bfloat16>(p_.out_rest, at);
+    }
+    const int r = lane_index() % 4, q_len = p_.call.shape.q_len;
+    if (r < 2 && position(at, r) < q_len) {
+      const Result result = r ? Result{results[1]} : Result{results[0]};
+      result.template store<Variant>(p_.arrays, head_index(at, r) * q_len + position(at, r));
+    }
+  }
+
+  // Each warp stages and stores its own rows, so no warp waits for another.
+  template <class Element>
+  LEVATTN_INLINE void copy_out(const CUtensorMap& map, Origin at) {
     const auto& staging = shared_.out[warp_];
     const Origin rows{at.batch, at.position + (warp_ * kWarpRows >> p_.head_bits), at.head};
 #pragma unroll
@@ -197,20 +209,15 @@ class Compute {
       if (elect_one()) wait_stores_read();
       __syncwarp();
       LEVATTN_UNROLLED(i, staging.kPanels) {
-        store_panel_rows<T>(staging.address(i), out_.panel(first + i));
+        store_panel_rows<Element>(staging.address(i), out_.panel(first + i));
       }
       publish_shared_writes();
       __syncwarp();
       if (elect_one()) {
         LEVATTN_UNROLLED(i, staging.kPanels)
-        store_panel(p_.out, rows, first + i, staging.address(i));
+        store_panel(map, rows, first + i, staging.address(i));
         commit_stores();
       }
-    }
-    const int r = lane_index() % 4, q_len = p_.call.shape.q_len;
-    if (r < 2 && position(at, r) < q_len) {
-      const Result result = r ? Result{results[1]} : Result{results[0]};
-      result.template store<Variant>(p_.arrays, head_index(at, r) * q_len + position(at, r));
     }
   }
 

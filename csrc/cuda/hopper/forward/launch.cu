@@ -59,10 +59,12 @@ void launch(const Call& call, const ForwardArrays& arrays, const Workspace& work
   const Shape& s = call.shape;
   const int group = s.heads / s.kv_heads, bits = head_bits(demand_of(call)), heads = 1 << bits;
   const int64_t key_head_bytes = int64_t{s.kv_len} * (s.head_size + s.value_size) * 2;
+  const auto out_map = [&](void* out) { return tensor_map(like_out(s, out), kWarpRows, heads); };
   const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kRows, heads),
                       .k = tensor_map(like_k(s, call.k), Tiles::kKeys),
                       .v = tensor_map(like_v(s, call.v), Tiles::kKeys),
-                      .out = tensor_map(like_out(s, arrays.out), kWarpRows, heads),
+                      .out = out_map(arrays.out),
+                      .out_rest = arrays.out_rest ? out_map(arrays.out_rest) : CUtensorMap{},
                       .call = call,
                       .arrays = arrays,
                       .scale = LogitScale::of(call),

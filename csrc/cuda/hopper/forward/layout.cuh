@@ -59,7 +59,7 @@ inline int head_bits(const Demand& demand) {
 }
 
 struct Params {
-  CUtensorMap q, k, v, out;
+  CUtensorMap q, k, v, out, out_rest;
   Call call;
   ForwardArrays arrays;
   LogitScale scale;
@@ -79,9 +79,9 @@ struct Item {
   // Under a bias the nearest keys tend to have the largest logits. If they come first, the
   // softmax's shift seldom has to rise.
   template <class Tiles, class Variant>
-  static LEVATTN_INLINE Stop tile(const Walk& keys, int tiles_left) {
-    return keys.at<Variant>(Variant::kGeneral ? tiles_left - 1 : keys.count - tiles_left,
-                            Tiles::kKeys);
+  static LEVATTN_INLINE Stop tile(const Params& p, const Walk& keys, int tiles_left) {
+    const bool reversed = Variant::kGeneral || (!Variant::kPaged && p.arrays.out_rest);
+    return keys.at<Variant>(reversed ? tiles_left - 1 : keys.count - tiles_left, Tiles::kKeys);
   }
 };
 

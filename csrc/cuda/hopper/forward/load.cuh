@@ -65,7 +65,7 @@ LEVATTN_INLINE void load_keys_and_values(const Params& p, Shared<Tiles>& shared)
     Origin keys{item.queries.batch, 0, item.queries.head / group};
 #pragma unroll 1
     for (int left = item.keys.count; left > 0; --left, at.advance()) {
-      keys.position = Item::tile<Tiles, Variant>(item.keys, left).position;
+      keys.position = Item::tile<Tiles, Variant>(p, item.keys, left).position;
       load_tile(shared.k[at.slot()], p.k, keys, shared.k_ring.claim(at));
       load_tile(shared.v[at.slot()], p.v, keys, shared.v_ring.claim(at));
     }

@@ -22,7 +22,6 @@ def objections(problem: Problem, machine: Environment) -> list[Objection]:
     return [
         *needs.objections(machine, problem.dtype, problem.precision),
         *(limits.sizes_up_to(family.largest_size, problem) if family.largest_size else ()),
-        *([limits.NO_PRECISE_GRADIENTS] if problem.precise_gradients and family.on_gpu else ()),
     ]
 
 

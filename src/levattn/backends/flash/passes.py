@@ -30,8 +30,8 @@ class _Stats(NamedTuple):
     lse_rest: jax.Array | None
     """What rounding took off it. Beside a bias of -1e9 that is the whole of log(n)."""
     scales: float32.Scales | None
-    out_rest: jax.Array | None = None
-    """For precise gradients."""
+    out_rest: jax.Array | None
+    """For precise gradients. It is scaled like the kernel's output."""
 
 
 class _Call:
@@ -67,7 +67,7 @@ class _Call:
 
     def run(self, step: str, arrays: Any, results: dict[str, Struct], **attributes: Any) -> Arrays:
         """Pads the heads to the family's sizes, and cuts the results back."""
-        p, sized = self.problem, ("q", "k", "v", "out", "d_out", "dq", "dk", "dv")
+        p, sized = self.problem, ("q", "k", "v", "out", "out_rest", "d_out", "dq", "dk", "dv")
         arrays = {n: _pad(x, self.family) if n in sized else x for n, x in arrays.items()}
         padded = {n: _padded(x, self.family) if n in sized else x for n, x in results.items()}
         found = targets.call(
@@ -94,16 +94,17 @@ def _padded(x: Struct, family: Family) -> Struct:
 
 
 def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
-    if remainder.is_kept(problem):
+    if remainder.is_kept(problem) and not families.of(machine).on_gpu:
         return _forward_in_float32(problem, machine, operands)
     p, call = problem, _Call(problem, machine, operands)
     scales = float32.Scales.of(p, call.operands) if call.family.narrows(p) else None
     by_head = Struct((p.batch, p.heads, p.q_len), jnp.float32)
-    results = {
-        "out": Struct((p.batch, p.q_len, p.heads, p.value_size), "float16" if scales else p.dtype),
-        "lse": by_head,
-        **({"lse_rest": by_head} if p.has_bias else {}),
-    }
+    out_shape = (p.batch, p.q_len, p.heads, p.value_size)
+    results = {"out": Struct(out_shape, "float16" if scales else p.dtype), "lse": by_head}
+    if p.has_bias:
+        results["lse_rest"] = by_head
+    if p.precise_gradients and call.family.on_gpu:
+        results["out_rest"] = Struct(out_shape, jnp.bfloat16)
     arrays = call.arrays(scales) | {"sinks": call.for_each_example(operands.sinks)}
     # Where a scan saves these, XLA for GPUs would run the call twice: once into the stack of saved
     # values, and once for the layer's own use.
@@ -112,7 +113,8 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
     lse = None
     if p.return_lse:
         lse = jnp.where(jnp.isposinf(found["lse"]), -jnp.inf, found["lse"] / _LOG2_E).swapaxes(1, 2)
-    return Saved(Result(out, lse), _Stats(found["lse"], found.get("lse_rest"), scales))
+    stats = _Stats(found["lse"], found.get("lse_rest"), scales, found.get("out_rest"))
+    return Saved(Result(out, lse), stats)
 
 
 def _forward_in_float32(problem: Problem, machine: Environment, operands: Operands) -> Saved:
@@ -134,12 +136,15 @@ def backward(
 ) -> Gradients:
     p, call, scales = problem, _Call(problem, machine, operands), saved.stats.scales
     lse, cotangent = _settle(saved.stats, cotangent)
-    d_out, d_lse = remainder.into_cotangent(cotangent, saved.stats.out_rest)
+    rest = saved.stats.out_rest
+    d_out, d_lse = cotangent if call.family.on_gpu else remainder.into_cotangent(cotangent, rest)
     out, narrowed = saved.result.out, None
     if scales is not None:
         narrowed = float32.Backward(p, scales, d_out, d_lse)
         out, d_out, d_lse = narrowed.narrow_output(out), narrowed.d_out, narrowed.d_lse
     arrays = call.arrays(scales) | {"out": out, "d_out": d_out, "lse": lse}
+    if call.family.on_gpu and rest is not None:
+        arrays["out_rest"] = rest
     arrays["d_lse"] = None if d_lse is None else d_lse.swapaxes(1, 2)
 
     key_dtype = "float32" if targets.has_float_keys(p) else p.dtype
