@@ -1,15 +1,18 @@
-"""The error of a gradient in bfloat16, on made-up inputs and on a real model's activations.
+"""The errors of the output and gradients in bfloat16, on made-up inputs and a model's activations.
 
-    python benchmarks/accuracy.py [--of q] [--pretrained HuggingFaceTB/SmolLM2-135M-Instruct]
+    python benchmarks/accuracy.py [--pretrained HuggingFaceTB/SmolLM2-135M-Instruct]
 
 Each figure is the relative L2 error against dense attention in float64 on the same inputs.
 """
 
 import argparse
 import functools
+import importlib.util
 import inspect
 import os
+import pickle
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -22,11 +25,11 @@ import contenders
 import levattn
 import peaked
 from levattn.problem import arguments, oracle
-from workloads import Workload
 
 Call = tuple[dict[str, np.ndarray], np.ndarray]
 
 LAYERS = (0, 11, 25)
+RESULTS = {"out": "Output", "q": "dq", "k": "dk", "v": "dv"}
 
 
 def activations(name: str, length: int = 1024) -> Iterator[tuple[str, Call]]:
@@ -60,53 +63,79 @@ def activations(name: str, length: int = 1024) -> Iterator[tuple[str, Call]]:
         yield f"{name.split('/')[-1]}, layer {layer}", (floats, d_out)
 
 
-def implementations(floats: dict[str, np.ndarray]) -> dict[str, contenders.Attend | None]:
-    def ours(floats: Any, _: Any, **options: Any) -> jax.Array:
-        return levattn.attention(**floats, causal=True, **options)
+def ours(floats: Any, _: Any, **options: Any) -> jax.Array:
+    return levattn.attention(**floats, causal=True, **options)
 
-    def unfused(floats: Any, _: Any) -> jax.Array:
-        q, k, v = (floats[name] for name in "qkv")
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="xla")
 
-    found: dict[str, contenders.Attend | None] = {
+def unfused(floats: Any, _: Any) -> jax.Array:
+    q, k, v = (floats[name] for name in "qkv")
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="xla")
+
+
+def flash_attention_3(floats: Any, _: Any) -> jax.Array:
+    """It has only head size 128. Padding with zeros changes no result."""
+    from flash_attn3_jax import flash_mha
+
+    size = floats["q"].shape[3]
+    padded = (jnp.pad(floats[name], [(0, 0)] * 3 + [(0, 128 - size)]) for name in "qkv")
+    return flash_mha(*padded, softmax_scale=size**-0.5, is_causal=True)[..., :size]
+
+
+def implementations() -> dict[str, contenders.Attend]:
+    found: dict[str, contenders.Attend] = {
         "flash": functools.partial(ours, backend="flash"),
-        "precise": functools.partial(ours, precise_gradients=True),
+        "precise": functools.partial(ours, backend="flash", precise_gradients=True),
         "unfused": unfused,
     }
     if jax.default_backend() == "gpu":
-        _, length, heads, size = floats["q"].shape
-        workload = Workload(1, length, heads, floats["k"].shape[2], size)
         found["cudnn"] = functools.partial(ours, backend="cudnn")
-        found["fa3"] = contenders.CONTENDERS["fa3"](workload)
+        if importlib.util.find_spec("flash_attn3_jax"):
+            found["fa3"] = flash_attention_3
     return found
 
 
-def errors(of: str, floats: dict[str, np.ndarray], d_out: np.ndarray) -> dict[str, str]:
+def errors(runs: dict[str, Any], floats: dict[str, np.ndarray], d_out: np.ndarray) -> Any:
+    """By result, and then by implementation."""
     wide = {name: x.astype(np.float32) for name, x in floats.items()}
-    exact = oracle.evaluate(d_out, **wide, causal=True)[of]
-    row = {}
-    for name, attend in implementations(floats).items():
-        if attend is not None:
-            out, gradients = contenders.both_passes(attend)(floats, {}, d_out)
-            result = np.asarray({"out": out, **gradients}[of], np.float32)
-            row[name] = f"{np.linalg.norm(result - exact) / np.linalg.norm(exact):.2%}"
-    return row
+    exact = oracle.evaluate(d_out, **wide, causal=True)
+    found: dict[str, dict[str, str]] = {of: {} for of in RESULTS}
+    for name, run in runs.items():
+        out, gradients = run(floats, {}, d_out)
+        for of, result in {"out": out, **gradients}.items():
+            error = np.linalg.norm(np.asarray(result, np.float32) - exact[of])
+            found[of][name] = f"{error / np.linalg.norm(exact[of]):.3%}"
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--of", choices=("out", "q", "k", "v"), default="q")
     parser.add_argument(
         "--pretrained", metavar="NAME", help="a Llama to download, of 26 layers or more"
     )
+    parser.add_argument(
+        "--activations",
+        type=Path,
+        metavar="FILE",
+        help="pickle the model's activations here, or without --pretrained read them from here",
+    )
     options = parser.parse_args()
-    calls = {name: peaked.draw(name, 2048, jnp.bfloat16) for name in peaked.CHANGES}
-    if options.pretrained:
-        calls |= activations(options.pretrained)
-    rows = [{"input": name, **errors(options.of, *call)} for name, call in calls.items()]
-    print(jax.devices()[0].device_kind, tabulate(rows, "keys", "github", missingval="-"), sep="\n")
+    real = dict(activations(options.pretrained)) if options.pretrained else {}
+    if options.activations and real:
+        options.activations.write_bytes(pickle.dumps(real))
+    elif options.activations:
+        real = pickle.loads(options.activations.read_bytes())
+    calls = {name: peaked.draw(name, 2048, jnp.bfloat16) for name in peaked.CHANGES} | real
+    runs = {name: contenders.both_passes(attend) for name, attend in implementations().items()}
+    found = {name: errors(runs, *call) for name, call in calls.items()}
+    print(jax.devices()[0].device_kind)
+    for of, title in RESULTS.items():
+        print(
+            "",
+            tabulate([{title: n, **e[of]} for n, e in found.items()], "keys", "github"),
+            sep="\n",
+        )
 
 
 if __name__ == "__main__":

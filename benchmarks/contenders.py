@@ -43,15 +43,15 @@ def both_passes(attend: Attend) -> Any:
     return run
 
 
-def ours(w: Workload, backend: str, deterministic: bool = False) -> Attend:
+def ours(w: Workload, **options: Any) -> Attend:
     return lambda floats, arrays: levattn.attention(
-        **floats, **arrays, **inputs.static(w), backend=backend, deterministic=deterministic
+        **floats, **arrays, **inputs.static(w), **options
     )
 
 
 def reference(w: Workload) -> Attend:
     """Its peer is stock Levanter, so it gets the same arrays, as it does in a Levanter run."""
-    attend, swap = ours(w, "reference"), stock_call.swap_layout
+    attend, swap = ours(w, backend="reference"), stock_call.swap_layout
     return lambda floats, arrays: swap(attend(swap(floats), arrays))
 
 
@@ -123,6 +123,7 @@ def flash_attention_3(w: Workload) -> Attend | None:
 CONTENDERS: dict[str, Callable[[Workload], Attend | None]] = {
     "flash": functools.partial(ours, backend="flash"),
     "deterministic": functools.partial(ours, backend="flash", deterministic=True),
+    "precise": functools.partial(ours, backend="flash", precise_gradients=True),
     "fa3": flash_attention_3,
     "cudnn-best": cudnn_best_case,
     "cudnn": functools.partial(ours, backend="cudnn"),

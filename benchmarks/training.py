@@ -32,7 +32,7 @@ from levattn.machines import nvidia
 DEFAULT_CONFIG = Path(__file__).resolve().parents[1] / "configs" / "llama_900m.yaml"
 DEFAULT_VARIANTS = ["stock:8", "flash:50", "flash+saved:8", "reference:50"]
 BACKENDS = ["stock", "auto", "flash", "cudnn", "reference", "levanter"]
-OPTIONS = ["saved", "deterministic", "fp8", "f32"]
+OPTIONS = ["saved", "deterministic", "precise", "fp8", "f32", "reseeded"]
 WARM_UP_STEPS = 2  # the first compiles, and the second may still be loading kernels
 REPORT_EVERY = 10
 
@@ -79,12 +79,16 @@ def parse_variant(text: str) -> Variant:
 
 def configure(base: dict[str, Any], variant: Variant, schedule_steps: int) -> dict[str, Any]:
     config = copy.deepcopy(base)
-    config.pop("attention_backend", None)
-    config.pop("attention_deterministic", None)
+    for key in ("attention_backend", "attention_deterministic", "attention_precise_gradients"):
+        config.pop(key, None)
     if variant.backend != "stock":
         config["attention_backend"] = variant.backend
     if "deterministic" in variant.options:
         config["attention_deterministic"] = True
+    if "precise" in variant.options:
+        config["attention_precise_gradients"] = True
+    if "reseeded" in variant.options:
+        config["trainer"]["seed"] = config["trainer"].get("seed", 0) + 1
     if "saved" in variant.options:
         names = [checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP]
         config["model"]["gradient_checkpointing"] = {"save_block_internals": names}

@@ -81,5 +81,7 @@ OTHER_CALLS = {
     "packed-ranges": replace(WORKLOADS["llama-4k-packed"], form="ranges"),
     "window-ranges": replace(WORKLOADS["mistral-16k-window"], form="ranges"),
     "hero-ranges": replace(WORKLOADS["hero-4k-packed"], form="ranges"),
+    "one-key-head": Workload(1, 32768, 4, 1, 128),
+    "two-key-heads-packed": Workload(1, 65536, 8, 2, 128, 2000),
 }
-"""Other dtypes and masks, and workloads from above whose mask is given in another form."""
+"""Other dtypes, masks in other forms, and the long rows of a device under tensor parallelism."""

@@ -4,10 +4,8 @@ attention_backend: auto
 data: !include parts/stdlib_data.yaml
 model: !include parts/llama_900m_model.yaml
 
-# The rate is low so that backends can be compared. At 3e-5 the loss oscillates, which magnifies
-# their rounding differences.
 optimizer:
-  learning_rate: 2.0e-6
+  learning_rate: 3.0e-4
   warmup: 20
   lr_schedule: constant
 

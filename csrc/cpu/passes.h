@@ -14,7 +14,6 @@ void forward(const Call& call, const ForwardArrays& arrays, const Workers& worke
 // 16-bit gradients of k and v are summed here in float32 first.
 size_t backward_workspace_bytes(const Demand& demand);
 
-// With no workspace, dk and dv are float32.
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace,
               const Workers& workers);
 

@@ -13,10 +13,13 @@ import numpy as np
 import pytest
 
 import levattn
+import peaked
 from levattn import request
 from levattn.backends import checkpoint_names
 from levattn.machines import detection
+from levattn.problem import oracle
 from levattn.selection import probe, select
+from support import standard_fused
 from support.cases import (
     CASES,
     MAY_DECLINE,
@@ -113,6 +116,21 @@ def test_huge_equal_logits_give_the_running_mean(backend, element, size):
     out = quick_jit(functools.partial(levattn.attention, causal=True, backend=backend))(q, k, v)
     mean = v.astype("f4").cumsum(1) / np.arange(1, 401)[:, None, None]
     np.testing.assert_allclose(np.asarray(out, "f4"), mean, atol=2e-2)
+
+
+@pytest.mark.parametrize("name", peaked.CHANGES)
+def test_peaked_rows_err_no_more_than_in_standard_fused_attention(backend, name):
+    floats, d_out = peaked.draw(name, 1024, jnp.bfloat16)
+    floats, d_out = {n: x[:, :, : x.shape[2] // 2] for n, x in floats.items()}, d_out[:, :, :4]
+    call = floats | {"causal": True}
+    got, standard = (
+        both_passes(backend, call)(call, d_out),
+        standard_fused.run(**floats, d_out=d_out),
+    )
+    wide = {n: x.astype("f4") for n, x in floats.items()}
+    for array, exact in oracle.evaluate(d_out, **wide, causal=True).items():
+        ours, theirs = (np.linalg.norm(x[array].astype("f4") - exact) for x in (got, standard))
+        assert ours <= 1.1 * theirs, array
 
 
 _IN_USE = np.array([[200], [0], [129]], np.int32)

@@ -11,10 +11,11 @@ import pytest
 import levattn
 from levattn import decision_log
 from levattn.backends import checkpoint_names
-from levattn.backends.flash import families, plan
+from levattn.backends.flash import families, plan, targets
 from levattn.machines import detection
 from levattn.problem import arguments, oracle
 from support.cases import (
+    CASES,
     anywhere,
     assert_matches,
     both_passes,
@@ -208,6 +209,30 @@ def test_arrays_committed_to_the_cpu_get_its_kernel_or_the_way_to_it():
     assert levattn.attention(q, q, q).devices() == q.devices()
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"Fix: .*jax\.default_device"):
         jax.jit(levattn.attention)(q, q, q).block_until_ready()
+
+
+@pytest.mark.parametrize("name", ["everything-dense-64-bfloat16", "packed"])
+def test_loading_the_kernels_first_changes_no_result(monkeypatch, name):
+    """As on several GPUs."""
+    monkeypatch.setattr(targets, "_may_meet_collectives", lambda: True)
+    jax.clear_caches()
+    call, d_out = CASES[name].draw()
+    run = both_passes("flash", call)
+    assert "_backward_loader" in run.compiled.lower(*split(call)[:2], d_out).compile().as_text()
+    assert_matches(run(call, d_out), call, d_out)
+
+
+def test_kernels_load_first_under_scan_and_vmap(monkeypatch):
+    q = normal(3, 2, 1, 70, 2, 64, dtype="bfloat16")
+
+    def run():
+        jax.clear_caches()
+        attend = jax.grad(lambda q: levattn.attention(q, q, q, deterministic=True).sum())
+        return jax.lax.map(jax.vmap(attend), q)
+
+    plain = run()
+    monkeypatch.setattr(targets, "_may_meet_collectives", lambda: True)
+    assert jnp.array_equal(run(), plain)
 
 
 def test_a_broadcast_mask_and_bias_are_not_expanded():

@@ -1,6 +1,7 @@
 """`precise_gradients` on inputs where a few keys have nearly all the weight."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +91,7 @@ def test_under_the_saved_result_policy_on_a_mesh(devices):
         found = errors(attend, HARD)
         program = str(step(attend).trace(*exact(HARD)[:2]).jaxpr)
     np.testing.assert_array_less(found, allowed(HARD))
-    assert program.count("levattn_cpu_forward") == 1
+    assert len(re.findall(r"levattn_\w+_forward\b", program)) == 1
 
 
 def test_a_second_derivative():
@@ -106,7 +107,7 @@ def test_a_second_derivative():
 
 def test_a_backend_that_lacks_them_declines():
     problem = problem_of(exact(HARD)[0] | {"precise_gradients": True})
-    asked = request.parse("flash,cudnn,levanter,reference")
+    asked = request.parse("cudnn,levanter,reference")
     decision = select(problem, machines.MACHINES["h100"], asked, from_levanter=True)
     assert decision.backend == "reference"
-    assert str(decision).count("has no precise gradients") == 3
+    assert str(decision).count("has no precise gradients") == 2
