@@ -69,14 +69,13 @@ struct Schedule {
     item.parts = phase.parts;
     item.heads = shape.heads / shape.kv_heads / phase.parts;
     item.first_head = (item.key_head * item.parts + item.part) * item.heads;
-    // Neighbours stay close tile by tile if their ranges end together, as in a document, and head
-    // by head if they are equally long, as under a window.
-    item.head_by_head = 2 * work.totals->drift < work.totals->shift;
     if (kGeneral && work.lists.counts) {
       item.tiles = {0, work.lists.counts[work.lists.index(item.batch, item.first_head, n)]};
+      item.pivot = item.tiles.end;
     } else {
       const Span* visits = work.visits + int64_t{item.batch} * key_tiles + n;
       item.tiles = visits[0];
+      item.pivot = work.pivots[int64_t{item.batch} * key_tiles + n];
       item.previous_end = n > 0 ? visits[-1].end : 0;
       item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
     }

@@ -39,8 +39,6 @@ LEVATTN_INLINE void lower_begins(Span* visits, int key_tiles, int query_tiles) {
 LEVATTN_INLINE void add_totals(Totals& all, const Totals& own) {
   atomicAdd(&all.tiles, own.tiles);
   atomicAdd(&all.squared_tiles, own.squared_tiles);
-  atomicAdd(&all.shift, own.shift);
-  atomicAdd(&all.drift, own.drift);
 }
 
 // A whole block runs this.
@@ -65,6 +63,7 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
     work.first_visitors[batch * query_tiles + m] = row.first_visitor(m);
   }
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) add_totals(*work.totals, row.totals(n));
+  if (threadIdx.x == 0) row.place_pivots(work.pivots + batch * key_tiles);
 }
 
 // The same under a dense mask, for one set of heads of one batch row. It ranks the lists' entries.

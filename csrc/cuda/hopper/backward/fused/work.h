@@ -9,9 +9,6 @@ namespace levattn::cuda::hopper::fused {
 // Sums over all key tiles of the batch.
 struct Totals {
   unsigned long long tiles, squared_tiles;  // of the query tiles that it visits
-  // Weighted by the tiles that it shares with the next key tile: how much further that one's range
-  // ends, and how much it differs in length.
-  unsigned long long shift, drift;
 };
 
 struct ShareBuffer;
@@ -22,6 +19,7 @@ struct Workspace {
   int* queue;
   Totals* totals;
   Span* visits;         // [batch, key_tiles]: the query tiles that a key tile visits
+  int* pivots;          // [batch, key_tiles]: see `RowVisits::place_pivots`
   int* first_visitors;  // [batch, query_tiles]: the first key tile that visits a query tile
   // Partial sums, and how many shares each holds. Those of dq are [batch, heads, query_tiles], and
   // from `first_key_sum` on those of dk and dv are [batch, kv_heads, key_tiles, key shares].
@@ -48,8 +46,8 @@ struct Item {
   // The key tile before this one visits the query tiles below `previous_end`, and the one after it
   // those from `next_begin` on.
   int previous_end, next_begin;
-  int head_by_head;  // rather than tile by tile
-  int key_end;       // of its row
+  int pivot;    // its steps start below this tile
+  int key_end;  // of its row
 
   LEVATTN_PORTABLE int steps() const { return (tiles.end - tiles.begin) * heads; }
 };
@@ -57,13 +55,11 @@ struct Item {
 struct Step {
   int tile, head;
 
-  // Steps run down the query tiles. Neighbouring key tiles then start at the same place under a
-  // causal mask, and follow each other closely enough to share their reads in L2.
+  // Steps run down the query tiles from the pivot, and then from the end down to the pivot.
   static LEVATTN_PORTABLE Step of(const Item& item, int index) {
-    const int inner = item.head_by_head ? item.tiles.end - item.tiles.begin : item.heads;
-    const int slow = index / inner, fast = index % inner;
-    return {item.tiles.end - 1 - (item.head_by_head ? fast : slow),
-            item.first_head + (item.head_by_head ? slow : fast)};
+    const auto [begin, end] = item.tiles;
+    const int tile = item.pivot - 1 - index / item.heads;
+    return {tile < begin ? tile + end - begin : tile, item.first_head + index % item.heads};
   }
 };
 
@@ -146,12 +142,24 @@ struct RowVisits {
     return low;
   }
 
+  // Neighbouring key tiles share their reads and their sums in L2 if each reaches a query tile at
+  // the same step. In a document their ranges end together, so they start from the end. Under a
+  // window their ranges are equally long, so they start from one pivot for as long as they hold it.
+  LEVATTN_PORTABLE void place_pivots(int* __restrict__ pivots) const {
+    int pivot = query_tiles, next_end = query_tiles;
+    for (int n = key_tiles - 1; n >= 0; --n) {
+      const auto [begin, end] = visits[n];
+      if (pivot > end) pivot -= end - begin;
+      if (end == next_end || pivot > end || pivot <= begin) pivot = end;
+      pivots[n] = pivot;
+      next_end = end;
+    }
+  }
+
   // What key tile `n` adds to the totals.
   LEVATTN_PORTABLE Totals totals(int n) const {
-    const Span own = visits[n], next = visits[n + 1 < key_tiles ? n + 1 : n];
-    const unsigned long long tiles = own.end - own.begin, common = own.end - next.begin;
-    const int shift = next.end - own.end, drift = shift - (next.begin - own.begin);
-    return {tiles, tiles * tiles, common * shift, common * (drift < 0 ? -drift : drift)};
+    const unsigned long long tiles = visits[n].end - visits[n].begin;
+    return {tiles, tiles * tiles};
   }
 };
 
