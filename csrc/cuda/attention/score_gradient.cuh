@@ -131,15 +131,30 @@ class ScoreGradient {
     }
   }
 
-  LEVATTN_INLINE void compute_weights(Scores& s) const {
+  // The same in two halves, for warps that have only one of the products. The first leaves the
+  // weights in `s`, and calls `pass_on` with the slopes that the second needs.
+  template <class PassOn>
+  LEVATTN_INLINE void compute_weights(Scores& s, PassOn pass_on) const {
     factors_.multiply(s);
     logits_.shape(s);
+    Scores slopes = s;
     exponentiate(s);
-    if constexpr (Variant::kExtras) {
-      uint32_t kept[2];
-      draw(kept);
-      drop(s, kept, 1.f);
+    if (Variant::kExtras && logits_.scale.capped) {
+      LEVATTN_UNROLLED(i, s.kSize) slopes.x[i] = s.x[i] * fmaf(-slopes.x[i], slopes.x[i], 1.f);
+    } else {
+      slopes = s;
     }
+    pass_on(slopes);
+    draw_and_drop(s, 1.f);
+  }
+
+  template <class Receive>
+  LEVATTN_INLINE void compute_from_slopes(Scores& dp, Receive receive) const {
+    draw_and_drop(dp, logits_.call.dropout_gain);
+    subtract_delta(dp);
+    factors_.multiply(dp);
+    const Scores slopes = receive();
+    LEVATTN_UNROLLED(i, dp.kSize) dp.x[i] *= slopes.x[i];
   }
 
  private:
@@ -176,6 +191,14 @@ class ScoreGradient {
     if (!logits_.call.dropout_seeds) return;
     LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, x.kColumns) {
       x(r, c) = kept[r] & (1u << c) ? x(r, c) * gain : 0.f;
+    }
+  }
+
+  LEVATTN_INLINE void draw_and_drop(Scores& x, float gain) const {
+    if constexpr (Variant::kExtras) {
+      uint32_t kept[2];
+      draw(kept);
+      drop(x, kept, gain);
     }
   }
 

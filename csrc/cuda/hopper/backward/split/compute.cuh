@@ -7,14 +7,16 @@
 
 namespace levattn::cuda::hopper::split {
 
-template <class Pass, class Variant>
+template <class Pass, Gradient kGradient, class Variant>
 class Compute {
   using T = typename Variant::T;
   using Memory = Shared<Pass>;
+  using Scores = Fragment<Pass::kStreamed>;
+  static constexpr bool kSumsValues = kGradient == Gradient::kDv;
 
  public:
   LEVATTN_INLINE Compute(const Params& params, Memory& shared, int warp)
-      : p_(params), shared_(shared), warp_(warp), turns_(warp / 4) {}
+      : p_(params), shared_(shared), warp_(warp % (Pass::kRows / kWarpRows)), turns_(warp / 4) {}
 
   LEVATTN_INLINE void run() {
     for (Cursor<Memory::kItemSlots> item_at;; item_at.advance(), own_at_.advance()) {
@@ -45,51 +47,86 @@ class Compute {
     tile_ = head_ = 0;
     sum_.clear();
     shared_.own_ring.wait(own_at_);
-    // The weights alone need no such care: the mask overwrites their scores.
-    if constexpr (!Pass::kOwnsQueries && !Pass::kSumsValues) {
-      clear_unseen_keys(warp_, uniform(item_.seen_keys), shared_.own_qk, shared_.own_values);
+    if constexpr (kGradient != Gradient::kDq) {
+      clear_unseen_keys(warp_, uniform(item_.seen_keys), own_operand());
     }
   }
 
   template <bool kAfterAnother>
   LEVATTN_INLINE void take_step() {
-    const int slot = at_.slot(), first_row = warp_ / 4 * kWarpgroupRows;
-    Fragment<Pass::kStreamed> s, dp;
     turns_.take();
     if (kAfterAnother) issue_sum();
-    // The operand of the sum was given back last, so it is asked for last.
-    if constexpr (!Pass::kSumsValues) {
-      shared_.value_ring.wait(at_);
-      issue_dots<T>(dp, shared_.own_values, first_row, shared_.values[slot]);
-      if (kAfterAnother) receive_sum<1>();
-    }
-    shared_.qk_ring.wait(at_);
-    issue_dots<T>(s, shared_.own_qk, first_row, shared_.qk[slot]);
-    turns_.pass();
-    if constexpr (Pass::kSumsValues) {
-      if (kAfterAnother) receive_sum<1>();
-      shared_.value_ring.wait(at_);  // for the stats
-    }
-    const auto gradient = gradient_of_tile();
-    if constexpr (Pass::kSumsValues) {
-      await_products<0>(s);
-      shared_.qk_ring.release(at_);
+    if constexpr (kGradient == Gradient::kDq) {
+      differentiate_both<kAfterAnother>();
     } else {
-      await_products<1>(dp);
-      shared_.value_ring.release(at_);
-      await_products<0>(s);
-    }
-    if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
-
-    if constexpr (Pass::kSumsValues) {
-      gradient.compute_weights(s);
-      factors_.pack(s.x);
-    } else {
-      gradient.compute(s, dp, [] {});
-      factors_.pack(dp.x);
+      differentiate_half<kAfterAnother>();
     }
     if (++head_ == item_.heads) head_ = 0, ++tile_;
     at_.advance();
+  }
+
+  template <bool kAfterAnother>
+  LEVATTN_INLINE void differentiate_both() {
+    const int slot = at_.slot(), first_row = warp_ / 4 * kWarpgroupRows;
+    Scores s, dp;
+    // The operand of the sum was given back last, so it is asked for last.
+    shared_.value_ring.wait(at_);
+    issue_dots<T>(dp, shared_.own_values, first_row, shared_.values[slot]);
+    if (kAfterAnother) receive_sum<1>();
+    shared_.qk_ring.wait(at_);
+    issue_dots<T>(s, shared_.own_qk, first_row, shared_.qk[slot]);
+    turns_.pass();
+    const auto gradient = gradient_of_tile();
+    await_products<1>(dp);
+    shared_.value_ring.release(at_);
+    await_products<0>(s);
+    if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
+    gradient.compute(s, dp, [] {});
+    factors_.pack(dp.x);
+  }
+
+  // The operand of one warpgroup's products is that of the other's sum.
+  template <bool kAfterAnother>
+  LEVATTN_INLINE void differentiate_half() {
+    auto& ring = kSumsValues ? shared_.qk_ring : shared_.value_ring;
+    Scores products;
+    ring.wait(at_);
+    issue_dots<T>(products, own_operand(), 0, streamed<!kSumsValues>(at_));
+    turns_.pass();
+    if (kAfterAnother) receive_sum<1>();
+    if (!kSumsValues) shared_.qk_ring.wait(at_);  // for the stats
+    const auto gradient = gradient_of_tile();
+    await_products<0>(products);
+    if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
+
+    auto& slopes = shared_.slopes[warp_];
+    if constexpr (kSumsValues) {
+      gradient.compute_weights(products, [&](const Scores& x) { slopes.give(slopes_at_, x); });
+      ring.release(at_);
+      shared_.value_ring.wait(at_);
+    } else {
+      ring.release(at_);
+      gradient.compute_from_slopes(products, [&] { return slopes.take(slopes_at_); });
+    }
+    slopes_at_.advance();
+    factors_.pack(products.x);
+  }
+
+  LEVATTN_INLINE auto& own_operand() const {
+    if constexpr (kSumsValues) {
+      return shared_.own_qk;
+    } else {
+      return shared_.own_values;
+    }
+  }
+
+  template <bool kValues>
+  LEVATTN_INLINE const auto& streamed(Cursor<Memory::kSlots> at) const {
+    if constexpr (kValues) {
+      return shared_.values[at.slot()];
+    } else {
+      return shared_.qk[at.slot()];
+    }
   }
 
   LEVATTN_INLINE auto gradient_of_tile() const {
@@ -106,34 +143,29 @@ class Compute {
     if constexpr (Pass::kOwnsQueries) {
       return row_stats_;
     } else {
-      constexpr int kAhead = std::min(Pass::kStreamed / 16, 4);
-      using View =
-          typename ColumnStats<Pass::kStreamed>::template View<kAhead,
-                                                               Pass::kSumsValues ? 0 : kAhead>;
+      using View = typename ColumnStats<Pass::kStreamed>::template View<kSumsValues ? 4 : 0,
+                                                                        kSumsValues ? 0 : 4>;
       return View(shared_.stats[at_.slot()], mask_.column);
     }
   }
 
   LEVATTN_INLINE void issue_sum() {
-    if constexpr (Pass::kSumsValues) {
-      issue_weighted_sum(sum_, factors_, shared_.values[sum_at_.slot()]);
-    } else {
-      issue_weighted_sum(sum_, factors_, shared_.qk[sum_at_.slot()]);
-    }
+    issue_weighted_sum(sum_, factors_, streamed<kSumsValues>(sum_at_));
   }
 
   template <int kPending>
   LEVATTN_INLINE void receive_sum() {
     await_products<kPending>(sum_, factors_);
-    (Pass::kSumsValues ? shared_.value_ring : shared_.qk_ring).release(sum_at_);
+    (kSumsValues ? shared_.value_ring : shared_.qk_ring).release(sum_at_);
     sum_at_.advance();
   }
 
   // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
     const Origin own = item_.own;
-    store_gradient<T>(p_.result, {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
-                      p_.factor);
+    store_gradient<T>(kSumsValues ? p_.dv : p_.result,
+                      {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
+                      kSumsValues ? p_.call.dropout_gain : p_.call.scale);
   }
 
   LEVATTN_INLINE int row() const {
@@ -142,9 +174,9 @@ class Compute {
 
   const Params& p_;
   Memory& shared_;
-  const int warp_;
+  const int warp_;  // among those that have different rows
   const Turns<kWarpgroups> turns_;
-  Cursor<1> own_at_;
+  Cursor<1> own_at_, slopes_at_;
   Cursor<Memory::kSlots> at_, sum_at_;
 
   Item item_;
@@ -152,7 +184,7 @@ class Compute {
   RowMask mask_;
   RowStats row_stats_;
   PackedFragment<T, Pass::kStreamed> factors_;
-  Fragment<Pass::kResultSize> sum_;
+  Fragment<kSumsValues ? Pass::kValueSize : Pass::kHeadSize> sum_;
 };
 
 }  // namespace levattn::cuda::hopper::split

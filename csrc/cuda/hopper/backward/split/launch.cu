@@ -15,31 +15,38 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     if (warp == 0) {
       schedule_and_load_own<Pass, Variant>(params, shared);
     } else if (warp == 1 && elect_one()) {
-      stream<!Pass::kOwnsQueries && !Pass::kSumsValues, Variant>(params, shared, params.streamed_qk,
-                                                                 shared.qk, shared.qk_ring);
+      stream<!Pass::kOwnsQueries, Variant>(params, shared, params.streamed_qk, shared.qk,
+                                           shared.qk_ring);
     } else if (warp == 2 && elect_one()) {
-      stream<Pass::kSumsValues, Variant>(params, shared, params.streamed_values, shared.values,
-                                         shared.value_ring);
+      stream<false, Variant>(params, shared, params.streamed_values, shared.values,
+                             shared.value_ring);
     }
   } else {
     become_computer<kWarpgroups>();
-    Compute<Pass, Variant>(params, shared, warp - kMoverWarps).run();
+    const int own = warp - kMoverWarps;
+    if constexpr (Pass::kOwnsQueries) {
+      Compute<Pass, Gradient::kDq, Variant>(params, shared, own).run();
+    } else if (own < 4) {
+      Compute<Pass, Gradient::kDv, Variant>(params, shared, own).run();
+    } else {
+      Compute<Pass, Gradient::kDk, Variant>(params, shared, own).run();
+    }
   }
 }
 
 struct Workspace {
-  int* queues;  // by Gradient, like the lists
-  TileLists lists[3];
+  int* queues;  // by `Pass::kOwnsQueries`, like the lists
+  TileLists lists[2];
   size_t bytes;
 
   template <class Tiles>
   Workspace(Tiles, const Demand& demand, void* memory) {
     Carver carver(memory);
-    queues = carver.take<int>(3);
+    queues = carver.take<int>(2);
     const auto carve = [&]<class Pass>(Pass) {
       const int heads = Pass::kOwnsQueries ? 1 : demand.shape.heads / demand.shape.kv_heads;
-      lists[Pass::kIndex] =
-          TileLists::carve(carver, demand, Pass::kOwnsQueries, kRows, Pass::kStreamed, heads);
+      lists[Pass::kOwnsQueries] =
+          TileLists::carve(carver, demand, Pass::kOwnsQueries, Pass::kRows, Pass::kStreamed, heads);
     };
     Tiles::for_each_pass(carve);
     bytes = carver.bytes();
@@ -53,15 +60,14 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
   const Array queries[] = {like_q(s, call.q), like_out(s, arrays.d_out)};
   const Array keys[] = {like_k(s, call.k), like_v(s, call.v)};
   const auto [dq, dk, dv] = GradientArrays(call, arrays);
-  const Array results[] = {dq, dk, dv};
-  const Array& result = results[Pass::kIndex];
+  const Array& result = Pass::kOwnsQueries ? dq : dk;
   const Array* own = Pass::kOwnsQueries ? queries : keys;
   const Array* streamed = Pass::kOwnsQueries ? keys : queries;
   const int group = s.heads / s.kv_heads;
   const int64_t streamed_bytes = int64_t{streamed->length} * (s.head_size + s.value_size) * 2 *
                                  (Pass::kOwnsQueries ? 1 : group);
-  const Params params{.own_qk = tensor_map(own[0], kRows),
-                      .own_values = tensor_map(own[1], kRows),
+  const Params params{.own_qk = tensor_map(own[0], Pass::kRows),
+                      .own_values = tensor_map(own[1], Pass::kRows),
                       .streamed_qk = tensor_map(streamed[0], Pass::kStreamed),
                       .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
                       .call = call,
@@ -69,12 +75,12 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
                       .query_factors = arrays.query_factors,
                       .scale = LogitScale::of(call),
                       .result = result,
-                      .factor = Pass::kSumsValues ? call.dropout_gain : call.scale,
+                      .dv = dv,
                       .order = SectionOrder::within_cache(
-                          int64_t{s.batch} * result.heads, ceil_div(result.length, kRows),
+                          int64_t{s.batch} * result.heads, ceil_div(result.length, Pass::kRows),
                           Pass::kOwnsQueries ? group : 1, streamed_bytes),
-                      .queue = work.queues + Pass::kIndex,
-                      .lists = work.lists[Pass::kIndex]};
+                      .queue = work.queues + Pass::kOwnsQueries,
+                      .lists = work.lists[Pass::kOwnsQueries]};
   fill_tile_lists(call, params.lists, stream);
   launch_persistent<Shared<Pass>>(kernel<Pass, Variant>, kWarpgroups, params.order.count(), params,
                                   stream);
@@ -89,7 +95,7 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace, S
     using Smaller = std::conditional_t<Variant::kGeneral, Size256, Size192>;
     with_first_fit<Smaller, Size256>(call.shape, [&]<class Tiles>(Tiles tiles) {
       const Workspace work(tiles, demand_of(call), workspace);
-      stream.clear(work.queues, 3 * sizeof(int));
+      stream.clear(work.queues, 2 * sizeof(int));
       launch_query_stats<typename Variant::T>(call.shape, arrays, stream);
       Tiles::for_each_pass(
           [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(call, arrays, work, stream); });

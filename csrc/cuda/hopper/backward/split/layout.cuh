@@ -1,18 +1,24 @@
 // The split backward kernels' tile sizes, parameters and shared memory.
 //
-// The three passes are one kernel. A work item is 128 rows of the gradient, which stay in registers
-// while tiles of the other axis stream through:
+// The two passes are one kernel. A warpgroup keeps 64 rows of one gradient in registers while tiles
+// of the other axis stream through:
 //
 //   gradient   scores   their cotangent   sum over tiles of
 //   dq         q . k    d_out . v         ds . k
-//   dk         k . q    v . d_out         ds . q
 //   dv         k . q                      weights . d_out
+//   dk                  v . d_out         ds . q
+//
+// In the pass over queries both warpgroups compute dq, for different rows. In the pass over keys
+// they share their rows: the first computes dv, and hands the second what dk needs of the scores.
 //
 // In each product the left operand is the item's own. The operands of the scores are called qk,
 // and those of the cotangent (d_out and v) are called values.
 #pragma once
 
+#include <variant>
+
 #include "cuda/hopper/backward/load_stats.cuh"
+#include "cuda/hopper/backward/split/handover.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
 #include "cuda/hopper/ptx/tensor_map.cuh"
@@ -20,43 +26,40 @@
 namespace levattn::cuda::hopper::split {
 
 inline constexpr int kWarpgroups = 2, kWarps = 4 * kWarpgroups;
-inline constexpr int kRows = kWarpgroups * kWarpgroupRows;
 
 enum class Gradient { kDq, kDk, kDv };
 
 // The streamed tiles are as wide as shared memory allows.
 struct Sizes {
   int head_size, value_size;
-  int streamed;     // rows in a streamed tile
-  int dv_streamed;  // the same for dv, which has more room: it keeps no values of its own
+  int streamed_keys, streamed_queries;
 };
 
 template <Sizes kSizes>
 struct Tiling {
   static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
 
-  template <Gradient kGradient>
+  template <bool kOfQueries>
   struct Pass {
-    static constexpr int kIndex = static_cast<int>(kGradient);
-    static constexpr bool kOwnsQueries = kGradient == Gradient::kDq;
-    static constexpr bool kSumsValues = kGradient == Gradient::kDv;
+    static constexpr bool kOwnsQueries = kOfQueries;
     static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
-    static constexpr int kStreamed = kSumsValues ? kSizes.dv_streamed : kSizes.streamed;
-    static constexpr int kResultSize = kSumsValues ? kValueSize : kHeadSize;
+    static constexpr int kRows = kOwnsQueries ? kWarpgroups * kWarpgroupRows : kWarpgroupRows;
+    static constexpr int kStreamed = kOwnsQueries ? kSizes.streamed_keys : kSizes.streamed_queries;
   };
 
   template <class Use>
   static void for_each_pass(Use use) {
-    use(Pass<Gradient::kDq>{});
-    use(Pass<Gradient::kDk>{});
-    use(Pass<Gradient::kDv>{});
+    use(Pass<true>{});
+    use(Pass<false>{});
   }
 };
 
 struct Size192
-    : Tiling<Sizes{.head_size = 192, .value_size = 128, .streamed = 64, .dv_streamed = 128}> {};
+    : Tiling<Sizes{
+          .head_size = 192, .value_size = 128, .streamed_keys = 64, .streamed_queries = 96}> {};
 struct Size256
-    : Tiling<Sizes{.head_size = 256, .value_size = 256, .streamed = 48, .dv_streamed = 80}> {};
+    : Tiling<Sizes{
+          .head_size = 256, .value_size = 256, .streamed_keys = 48, .streamed_queries = 64}> {};
 
 struct Params {
   CUtensorMap own_qk, own_values, streamed_qk, streamed_values;
@@ -64,8 +67,7 @@ struct Params {
   const float* stats;
   const uint16_t* query_factors;
   LogitScale scale;
-  Array result;
-  float factor;  // of the result
+  Array result, dv;  // the first is dq or dk
   SectionOrder order;
   int* queue;
   TileLists lists;
@@ -88,16 +90,16 @@ struct Item {
 
 template <class Pass>
 struct Shared {
-  using OwnQk = Tile<kRows, Pass::kHeadSize>;
-  using OwnValues = Tile<Pass::kSumsValues ? 8 : kRows, Pass::kSumsValues ? 64 : Pass::kValueSize>;
+  using OwnQk = Tile<Pass::kRows, Pass::kHeadSize>;
+  using OwnValues = Tile<Pass::kRows, Pass::kValueSize>;
   static constexpr int kItemSlots = 1, kSlots = 2;
 
   OwnQk own_qk;
-  OwnValues own_values;  // a stand-in for dv
+  OwnValues own_values;
   Tile<Pass::kStreamed, Pass::kHeadSize> qk[kSlots];
   Tile<Pass::kStreamed, Pass::kValueSize> values[kSlots];
-  // They travel with the operand of the sum, which is the last to be given back.
-  ColumnStats<Pass::kStreamed> stats[kSlots];
+  ColumnStats<Pass::kStreamed> stats[kSlots];  // they travel with q
+  std::conditional_t<Pass::kOwnsQueries, std::monostate, Handover<Pass::kStreamed>> slopes[4];
   Item items[kItemSlots];
 
   Ring<kItemSlots> item_ring;
@@ -109,6 +111,7 @@ struct Shared {
     own_ring.init(kWarps);
     qk_ring.init(kWarps);
     value_ring.init(kWarps);
+    if constexpr (!Pass::kOwnsQueries) LEVATTN_UNROLLED(warp, 4) slopes[warp].init();
   }
 };
 

@@ -12,9 +12,10 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const auto [head_set, rank] = p.order.item(index);
   // Under a causal mask the last queries and the first keys have the most work, so they go first.
   const int tile = Pass::kOwnsQueries ? p.order.tiles - 1 - rank : rank;
-  const Origin own{head_set / p.result.heads, tile * kRows, head_set % p.result.heads};
+  const Origin own{head_set / p.result.heads, tile * Pass::kRows, head_set % p.result.heads};
   const Span* spans = Pass::kOwnsQueries ? p.call.plan.q_spans : p.call.plan.kv_spans;
-  const Hull hull = gather_spans(spans + int64_t{own.batch} * length, length, own.position, kRows);
+  const Hull hull =
+      gather_spans(spans + int64_t{own.batch} * length, length, own.position, Pass::kRows);
   const int key_end = p.call.plan.rows[own.batch].key_end;
   const int query_head = Pass::kOwnsQueries ? own.head : own.head * group;
 
@@ -43,13 +44,12 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
     if (done) return;
     if (elect_one()) {
       prefetch_tile<typename Memory::OwnQk>(p.own_qk, item.own);
-      if (!Pass::kSumsValues) prefetch_tile<typename Memory::OwnValues>(p.own_values, item.own);
+      prefetch_tile<typename Memory::OwnValues>(p.own_values, item.own);
     }
     Barrier& loaded = shared.own_ring.claim(own_at);
     if (elect_one()) {
-      load_tile(shared.own_qk, p.own_qk, item.own, loaded,
-                Pass::kSumsValues ? 0 : Memory::OwnValues::kBytes);
-      if (!Pass::kSumsValues) load_expected_tile(shared.own_values, p.own_values, item.own, loaded);
+      load_tile(shared.own_qk, p.own_qk, item.own, loaded, Memory::OwnValues::kBytes);
+      load_expected_tile(shared.own_values, p.own_values, item.own, loaded);
     }
   }
 }
