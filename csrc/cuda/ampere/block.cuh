@@ -38,6 +38,14 @@ LEVATTN_INLINE Origin own_queries(const SectionOrder& order, int heads, int rows
   return {head_set / heads, (order.tiles - 1 - rank) * rows, head_set % heads};
 }
 
+// The thread's number, read again. What is derived from it stays inside its loop, where the
+// compiler would otherwise compute it beforehand and spill it.
+LEVATTN_INLINE uint32_t fresh_thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Starts a copy of 16 bytes, or fills them with zeros.
 LEVATTN_INLINE void copy_chunk(uint32_t target, const void* source, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
@@ -48,9 +56,10 @@ LEVATTN_INLINE void copy_chunk(uint32_t target, const void* source, bool real = 
 // Starts loading a tile, with zeros past the array's size and from position `end` on. `kThreads`
 // adjacent threads call it.
 template <int kThreads, class TileType>
-LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at, int end) {
+LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at, int end,
+                              uint32_t thread = threadIdx.x) {
   constexpr int kChunks = TileType::kColumns / 8, kRowsAtOnce = kThreads / kChunks;
-  const int row = threadIdx.x % kThreads / kChunks, chunk = threadIdx.x % kChunks;
+  const int row = thread % kThreads / kChunks, chunk = thread % kChunks;
   const int rows_left = 8 * chunk < array.size ? end - at.position - row : 0;
   const uint16_t* source = array.row({at.batch, at.position + row, at.head}) + 8 * chunk;
   LEVATTN_UNROLLED(i, TileType::kRows / kRowsAtOnce) {

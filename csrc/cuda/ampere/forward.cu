@@ -62,11 +62,11 @@ class Block {
   }
 
  private:
-  // There are no registers to keep the scores for a second try, so `try_extend` is of no use.
   LEVATTN_INLINE void weigh(int m, Stop tile, Fragment<kKeys>& scores,
                             PackedFragment<T, kKeys>& weights) {
     const Call& call = p_.call;
-    rows_.logits_of(call, p_.scale, m, tile).compute(scores);
+    const RowMask mask = rows_.mask(call, m, tile);
+    rows_.logits_of(call, p_.scale, m, mask, tile).compute(scores);
     float correction[2];
     if (softmax_[m].extend(scores, p_.scale, weights, correction)) {
       out_[m].scale_rows(correction);

@@ -54,7 +54,9 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
     dots<T>(s, left_operands(shared.q, rows.first_row), shared.k);
     PackedFragment<T, kKeys> ds[kStack];
     for_each_index<kStack>([&](auto m) {
-      score_gradient<kKeys>(rows.logits_of(p.call, p.scale, m, tile), stats[m], p.query_factors)
+      const RowMask mask = rows.mask(p.call, m, tile);
+      score_gradient<kKeys>(rows.logits_of(p.call, p.scale, m, mask, tile), stats[m],
+                            p.query_factors)
           .compute(s[m], dp[m], [] {});
       ds[m].pack(dp[m].x);
     });

@@ -33,7 +33,10 @@ struct QueryRows {
   bool reversed;
   Walk keys;
   int key_end;
-  RowMask masks[Tiles::kStack];
+  // The keys that some query of the warp sees, and those that all do. Each query's own span is
+  // read again where it matters, as there are no registers to keep it.
+  Hull some;
+  Span all;
 
   LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order, const TileLists& lists,
                            bool last_to_first = false)
@@ -47,14 +50,21 @@ struct QueryRows {
                ? Walk::listed(lists, block.batch, block.head, block.position)
                : Walk::over(gather_spans(spans, q_len, block.position, Tiles::kRows), Tiles::kKeys);
     key_end = call.plan.rows[block.batch].key_end;
-    LEVATTN_UNROLLED(m, Tiles::kStack) masks[m] = RowMask::read<true>(call, block.batch, query(m));
+    const int row = block.position + first_row + lane_index() % (Tiles::kStack * kWarpRows);
+    const Span own = row < q_len ? spans[row] : Span{};
+    some.add(own);
+    some.merge_lanes();
+    all = {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, own.end)};
+    if (call.plan.rows[block.batch].scattered) all.end = 0;
   }
 
   // Where fragment m starts, and this thread's first query in it.
   LEVATTN_INLINE Origin fragment(int m) const {
     return {block.batch, block.position + first_row + m * kWarpRows, block.head};
   }
-  LEVATTN_INLINE int query(int m) const { return fragment(m).position + fragment_row(0); }
+  LEVATTN_INLINE int query(int m) const {
+    return fragment(m).position + fresh_thread_index() % 32 / 4;
+  }
   LEVATTN_INLINE Stop tile(int index) const {
     return keys.at<Variant>(reversed ? keys.count - 1 - index : index, Tiles::kKeys);
   }
@@ -63,19 +73,24 @@ struct QueryRows {
   LEVATTN_INLINE void load(typename Tiles::Keys& target, const Array& array, int index) const {
     if (index >= keys.count) return;
     load_tile<Tiles::kThreads>(target, array, {block.batch, tile(index).position, key_head},
-                               key_end);
+                               key_end, fresh_thread_index());
   }
 
-  LEVATTN_INLINE auto logits_of(const Call& call, const LogitScale& scale, int m, Stop tile) const {
-    return logits<Variant>(call, scale, masks[m], tile,
+  LEVATTN_INLINE RowMask mask(const Call& call, int m, Stop tile) const {
+    const bool inside = all.begin <= tile.position && tile.position + Tiles::kKeys <= all.end;
+    return inside ? RowMask{{{0, INT_MAX}, {0, INT_MAX}}, false, 0}
+                  : RowMask::read<true>(call, block.batch, query(m));
+  }
+
+  LEVATTN_INLINE auto logits_of(const Call& call, const LogitScale& scale, int m,
+                                const RowMask& mask, Stop tile) const {
+    return logits<Variant>(call, scale, mask, tile,
                            [=, this] { return QueryPlace::of(block.batch, block.head, query(m)); });
   }
 
   // Whether the warp has any work in this tile of keys.
   LEVATTN_INLINE bool reach(int key) const {
-    bool any = false;
-    LEVATTN_UNROLLED(m, Tiles::kStack) any |= masks[m].reaches(key, Tiles::kKeys);
-    return any;
+    return some.begin < key + Tiles::kKeys && some.end > key;
   }
 };
 

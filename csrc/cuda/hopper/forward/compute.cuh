@@ -7,6 +7,7 @@
 
 #include "cuda/attention/dropout.cuh"
 #include "cuda/hopper/forward/layout.cuh"
+#include "cuda/hopper/forward/softmax.cuh"
 #include "cuda/hopper/ptx/stmatrix.cuh"
 
 namespace levattn::cuda::hopper::forward_pass {
@@ -15,7 +16,7 @@ template <class Tiles, class Variant>
 class Compute {
   using T = typename Variant::T;
   using Weights = PackedFragment<T, Tiles::kKeys>;
-  using Result = typename RunningSoftmax<T>::Row;
+  using Result = typename TrailingSoftmax<T>::Row;
 
  public:
   LEVATTN_INLINE Compute(const Params& params, Shared<Tiles>& shared, int warp)
@@ -246,7 +247,7 @@ class Compute {
   Stop tile_;
   int tiles_left_;
   RowMask mask_;
-  RunningSoftmax<T> softmax_;
+  TrailingSoftmax<T> softmax_;
   Fragment<Tiles::kKeys> scores_;
   Weights weights_;
   Fragment<Tiles::kValueSize> out_;
