@@ -36,23 +36,21 @@ class QueryStats {
 
     float sum[kHeads] = {};
     const int64_t start = ((batch * shape_.q_len + position) * shape_.heads + first_head) * size;
-    for (int column = 8 * lane; real && column < size; column += 8 * kLanes) {
-      // Past the last head, read it again: unconditional loads can all be in flight at once.
-      const auto chunk = [&](const void* array, int h) {
-        const int64_t at = start + min(h, shape_.heads - 1 - first_head) * size + column;
-        return reinterpret_cast<const uint4*>(static_cast<const T*>(array) + at);
-      };
-      uint4 out[kHeads], d_out[kHeads], rest[kHeads];
-      LEVATTN_UNROLLED(h, kHeads) {
-        out[h] = __ldcs(chunk(arrays_.out, h));
-        d_out[h] = __ldg(chunk(arrays_.d_out, h));
+    const auto add_products = [&]<class Element>(const Element* outputs) {
+      for (int column = 8 * lane; real && column < size; column += 8 * kLanes) {
+        uint4 out[kHeads], d_out[kHeads];
+        LEVATTN_UNROLLED(h, kHeads) {
+          // Past the last head, read it again: unconditional loads can all be in flight at once.
+          const int64_t at = start + min(h, shape_.heads - 1 - first_head) * size + column;
+          out[h] = __ldcs(reinterpret_cast<const uint4*>(outputs + at));
+          d_out[h] =
+              __ldg(reinterpret_cast<const uint4*>(static_cast<const T*>(arrays_.d_out) + at));
+        }
+        LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<Element, T>(out[h], d_out[h]);
       }
-      if (arrays_.out_rest) {
-        LEVATTN_UNROLLED(h, kHeads) rest[h] = __ldcs(chunk(arrays_.out_rest, h));
-        LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<__nv_bfloat16, T>(rest[h], d_out[h]);
-      }
-      LEVATTN_UNROLLED(h, kHeads) sum[h] += dot<T, T>(out[h], d_out[h]);
-    }
+    };
+    if (arrays_.out_rest) add_products(static_cast<const __nv_bfloat16*>(arrays_.out_rest));
+    add_products(static_cast<const T*>(arrays_.out));
 
     float delta = 0.f;
     LEVATTN_UNROLLED(h, kHeads) {
