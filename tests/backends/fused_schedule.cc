@@ -12,13 +12,13 @@ using namespace levattn::cuda::hopper::fused;
 extern "C" int list_shares(const Shape* shape, int query_tiles, int key_tiles, Span* visits,
                            int blocks, int keeps_sums, int* out, int capacity) {
   Totals totals{};
-  std::vector<int> first_visitors, pivots(shape->batch * key_tiles);
+  std::vector<int> pivots(shape->batch * key_tiles);
   for (int batch = 0; batch < shape->batch; ++batch) {
     Span* own = visits + batch * key_tiles;
     const RowVisits row{own, key_tiles, query_tiles};
     for (int n = 0; n < key_tiles; ++n) own[n].end = row.end_without_gap(n);
-    row.place_pivots(pivots.data() + batch * key_tiles);
-    for (int m = 0; m < query_tiles; ++m) first_visitors.push_back(row.first_visitor(m));
+    Pivots placed;
+    for (int n = key_tiles - 1; n >= 0; --n) pivots[batch * key_tiles + n] = placed.next(own[n]);
     for (int n = 0; n < key_tiles; ++n) {
       const Totals more = row.totals(n);
       totals = {totals.tiles + more.tiles, totals.squared_tiles + more.squared_tiles};
@@ -31,7 +31,6 @@ extern "C" int list_shares(const Shape* shape, int query_tiles, int key_tiles, S
                        .totals = &totals,
                        .visits = visits,
                        .pivots = pivots.data(),
-                       .first_visitors = first_visitors.data(),
                        .first_key_sum = shape->batch * shape->heads * query_tiles,
                        .keeps_query_sums = keeps_sums == 2,
                        .keeps_key_sums = keeps_sums > 0};

@@ -25,8 +25,10 @@ class QueryStats {
     return checked_count(int64_t{shape_.batch} * position_blocks() * head_blocks());
   }
 
+  // From the end, which the kernel before has left in L2, to the start, where the next one begins.
   template <class T>
   LEVATTN_INLINE void fill(int block) const {
+    block = shape_.batch * position_blocks() * head_blocks() - 1 - block;
     const int first_head = block % head_blocks() * kHeads;
     block /= head_blocks();
     const int position = block % position_blocks() * kPositions + threadIdx.x / kLanes;

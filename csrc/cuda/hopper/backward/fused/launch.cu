@@ -72,7 +72,6 @@ Carving carve(const Demand& demand, void* memory) {
   carving.cleared_bytes = carver.bytes();
   work.visits = carver.take<Span>(batch * work.key_tiles);
   work.pivots = carver.take<int>(batch * work.key_tiles);
-  work.first_visitors = carver.take<int>(batch * work.query_tiles);
   work.lists =
       TileLists::carve(carver, demand, false, kKeys, Tiles::kQueries, s.heads / s.kv_heads);
   work.ranks = carver.take<int>(batch * mask_sets * work.key_tiles * work.query_tiles);

@@ -20,6 +20,7 @@ struct Phase {
 
 struct Schedule {
   Phase bulk, tail;
+  bool head_by_head;
 
   static LEVATTN_PORTABLE Schedule of(const Shape& shape, const Workspace& work, int blocks) {
     const int group = shape.heads / shape.kv_heads, key_heads = shape.batch * shape.kv_heads;
@@ -44,9 +45,12 @@ struct Schedule {
     const auto width = [&](int cut, int count) -> int {
       return fmaxf(1.f, fminf(count, rintf(kLagSteps * blocks * cut / mean_steps)));
     };
-    if (parts == group) return {{0, key_heads, parts, width(parts, key_heads * parts)}, {}};
+    // In ranges of a few tiles, neighbours stay closer head by head than from a pivot.
+    const bool few = long_steps <= 4 * group;
+    if (parts == group) return {{0, key_heads, parts, width(parts, key_heads * parts)}, {}, few};
     return {{0, key_heads - tail, parts, width(parts, (key_heads - tail) * parts)},
-            {key_heads - tail, tail, group, width(group, tail * group)}};
+            {key_heads - tail, tail, group, width(group, tail * group)},
+            few};
   }
 
   // An item with no heads once the work is out.
@@ -75,7 +79,7 @@ struct Schedule {
     } else {
       const Span* visits = work.visits + int64_t{item.batch} * key_tiles + n;
       item.tiles = visits[0];
-      item.pivot = work.pivots[int64_t{item.batch} * key_tiles + n];
+      item.pivot = head_by_head ? 0 : work.pivots[int64_t{item.batch} * key_tiles + n];
       item.previous_end = n > 0 ? visits[-1].end : 0;
       item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
     }

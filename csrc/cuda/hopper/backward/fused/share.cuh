@@ -1,8 +1,9 @@
 // How blocks add up a tile of a gradient, with no pass to zero it before or to round it after.
 //
 // A tile of dq has a share from each key tile that visits it. A tile of dk or dv has one from each
-// part of its group. The shares have a fixed order, and a counter says how many are in:
-//   - The first stores its floats.
+// part of its group. The shares have consecutive ranks, and a counter says how many are in:
+//   - The first stores its floats, and counts for all lower ranks too, so that no other has to look
+//     up where the ranks start.
 //   - Those in the middle add theirs once the first is in, or in their turn if deterministic.
 //   - The last waits for all the others, loads their sum, adds its own, and stores the 16-bit
 //   result.
@@ -64,9 +65,9 @@ LEVATTN_INLINE void await_count(const int* count, int wanted) {
   while (!has_count(count, wanted)) continue;
 }
 
-LEVATTN_INLINE void count_in(int* count) {
+LEVATTN_INLINE void count_in(int* count, int shares) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(count), "r"(shares) : "memory");
 }
 
 template <class Tiles, class Variant>
@@ -104,10 +105,10 @@ class Sender {
     const auto [place, rank] =
         of_keys ? Ticket::of_keys(shape, p_.work, item, key_share, Tiles::kKeyShares)
                 : Ticket::of_queries(shape, p_.work, item, step.head, visit);
-    const bool last = (of_keys ? Share::of_keys(item) : visit.share).last();
-    if (!last) return send_floats(place, rank);
+    const Share share = of_keys ? Share::of_keys(item) : visit.share;
+    if (!share.last()) return send_floats(place, rank, share.first());
 
-    offer_with_sum(place, rank);
+    offer_with_sum(place, share.first() ? 0 : rank);
     await_filled();
     if (of_keys) {
       const int panels = key_panels_per_buffer(item);
@@ -128,19 +129,20 @@ class Sender {
     return item.parts == 1 ? 2 : 1;
   }
 
-  LEVATTN_INLINE void send_floats(int place, int rank) {
+  LEVATTN_INLINE void send_floats(int place, int rank, bool first) {
     wait_stores_read();
     shared_.share_ready[slot_].arrive();
     settle();
-    if (rank > 0) await_count(p_.work.counts + place, p_.deterministic ? rank : 1);
+    if (!first) await_count(p_.work.counts + place, p_.deterministic ? rank : 1);
     await_filled();
-    if (rank == 0) {
+    if (first) {
       store_bytes(p_.work.sums + place, &buffer(), sizeof(ShareBuffer));
     } else {
       add_floats(p_.work.sums + place, &buffer(), sizeof(ShareBuffer));
     }
     commit_stores();
     unsettled_ = place;
+    unsettled_shares_ = first ? rank + 1 : 1;
   }
 
   LEVATTN_INLINE void offer_with_sum(int place, int rank) {
@@ -174,7 +176,7 @@ class Sender {
   LEVATTN_INLINE void settle() {
     if (unsettled_ < 0) return;
     wait_stores_written();
-    count_in(p_.work.counts + unsettled_);
+    count_in(p_.work.counts + unsettled_, unsettled_shares_);
     unsettled_ = -1;
   }
 
@@ -189,7 +191,7 @@ class Sender {
   Memory& shared_;
   const int slot_;
   uint32_t parity_ = 0;
-  int unsettled_ = -1;
+  int unsettled_ = -1, unsettled_shares_;
 };
 
 }  // namespace levattn::cuda::hopper::fused

@@ -36,6 +36,22 @@ LEVATTN_INLINE void lower_begins(Span* visits, int key_tiles, int query_tiles) {
   }
 }
 
+// Each pivot depends on the one before, so the warp loads 32 visits at once and passes them round.
+LEVATTN_INLINE void place_pivots(const Span* visits, int key_tiles, int* pivots) {
+  Pivots placed;
+  for (int last = key_tiles - 1; last >= 0; last -= 32) {
+    const int n = last - lane_index();
+    const Span own = n >= 0 ? visits[n] : Span{};
+    int pivot = 0;
+    LEVATTN_UNROLLED(lane, 32) {
+      const int next = placed.next(
+          {__shfl_sync(kAllLanes, own.begin, lane), __shfl_sync(kAllLanes, own.end, lane)});
+      if (lane == lane_index()) pivot = next;
+    }
+    if (n >= 0) pivots[n] = pivot;
+  }
+}
+
 LEVATTN_INLINE void add_totals(Totals& all, const Totals& own) {
   atomicAdd(&all.tiles, own.tiles);
   atomicAdd(&all.squared_tiles, own.squared_tiles);
@@ -59,11 +75,8 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) visits[n].end = row.end_without_gap(n);
   __syncthreads();
 
-  for (int m = threadIdx.x; m < query_tiles; m += blockDim.x) {
-    work.first_visitors[batch * query_tiles + m] = row.first_visitor(m);
-  }
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) add_totals(*work.totals, row.totals(n));
-  if (threadIdx.x == 0) row.place_pivots(work.pivots + batch * key_tiles);
+  if (warp_index() == 0) place_pivots(visits, key_tiles, work.pivots + batch * key_tiles);
 }
 
 // The same under a dense mask, for one set of heads of one batch row. It ranks the lists' entries.

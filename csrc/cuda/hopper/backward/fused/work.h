@@ -18,11 +18,10 @@ struct Workspace {
   const RowPlan* rows;
   int* queue;
   Totals* totals;
-  Span* visits;         // [batch, key_tiles]: the query tiles that a key tile visits
-  int* pivots;          // [batch, key_tiles]: see `RowVisits::place_pivots`
-  int* first_visitors;  // [batch, query_tiles]: the first key tile that visits a query tile
-  // Partial sums, and how many shares each holds. Those of dq are [batch, heads, query_tiles], and
-  // from `first_key_sum` on those of dk and dv are [batch, kv_heads, key_tiles, key shares].
+  Span* visits;  // [batch, key_tiles]: the query tiles that a key tile visits
+  int* pivots;   // [batch, key_tiles]: see `Pivots`
+  // Partial sums, and a count for each: see share.cuh. Those of dq are [batch, heads, query_tiles],
+  // and from `first_key_sum` on those of dk and dv are [batch, kv_heads, key_tiles, key shares].
   ShareBuffer* sums;
   int* counts;
   int first_key_sum;
@@ -46,7 +45,7 @@ struct Item {
   // The key tile before this one visits the query tiles below `previous_end`, and the one after it
   // those from `next_begin` on.
   int previous_end, next_begin;
-  int pivot;    // its steps start below this tile
+  int pivot;    // its steps start below this tile. At 0 they go head by head.
   int key_end;  // of its row
 
   LEVATTN_PORTABLE int steps() const { return (tiles.end - tiles.begin) * heads; }
@@ -58,6 +57,9 @@ struct Step {
   // Steps run down the query tiles from the pivot, and then from the end down to the pivot.
   static LEVATTN_PORTABLE Step of(const Item& item, int index) {
     const auto [begin, end] = item.tiles;
+    if (item.pivot == 0) {
+      return {end - 1 - index % (end - begin), item.first_head + index / (end - begin)};
+    }
     const int tile = item.pivot - 1 - index / item.heads;
     return {tile < begin ? tile + end - begin : tile, item.first_head + index % item.heads};
   }
@@ -89,8 +91,7 @@ struct Visit {
   template <bool kMayBeListed>
   static LEVATTN_PORTABLE Visit of(const Workspace& work, const Item& item, Step step) {
     if (!kMayBeListed || !work.lists.counts) {
-      const int first = work.first_visitors[item.batch * work.query_tiles + step.tile];
-      return {step.tile, item.key_tile - first, Share::of_queries(item, step.tile), true};
+      return {step.tile, item.key_tile, Share::of_queries(item, step.tile), true};
     }
     const int list = work.lists.index(item.batch, step.head, item.key_tile);
     const int64_t place = int64_t{list} * work.query_tiles + step.tile;
@@ -101,7 +102,8 @@ struct Visit {
   }
 };
 
-// Which of the workspace's sums a share goes to, and how many come before it there.
+// Which of the workspace's sums a share goes to. The ranks of a sum's shares are consecutive, and
+// need not start at 0.
 struct Ticket {
   int place, rank;
 
@@ -117,6 +119,24 @@ struct Ticket {
   }
 };
 
+// Neighbouring key tiles share their reads and their sums in L2 if each reaches a query tile at the
+// same step. In a document their ranges end together, so they start from the end. Under a window
+// their ranges are equally long, so they start from one pivot for as long as they hold it.
+class Pivots {
+ public:
+  // Takes a row's visits from the last key tile to the first.
+  LEVATTN_PORTABLE int next(Span visits) {
+    const auto [begin, end] = visits;
+    if (pivot_ > end) pivot_ -= end - begin;
+    if (end == last_end_ || pivot_ > end || pivot_ <= begin) pivot_ = end;
+    last_end_ = end;
+    return pivot_;
+  }
+
+ private:
+  int pivot_ = 0, last_end_ = 0;
+};
+
 // One batch row's visits, whose begins and ends both rise with the key tile.
 struct RowVisits {
   const Span* visits;
@@ -126,34 +146,6 @@ struct RowVisits {
   LEVATTN_PORTABLE int end_without_gap(int n) const {
     const int next = n + 1 < key_tiles ? visits[n + 1].begin : query_tiles;
     return visits[n].end > next ? visits[n].end : next;
-  }
-
-  // Once there are no gaps, a key tile is the first to visit those past its predecessor's end.
-  LEVATTN_PORTABLE int first_visitor(int query_tile) const {
-    int low = 0;
-    for (int high = key_tiles - 1; low < high;) {
-      const int middle = (low + high) / 2;
-      if (visits[middle].end > query_tile) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return low;
-  }
-
-  // Neighbouring key tiles share their reads and their sums in L2 if each reaches a query tile at
-  // the same step. In a document their ranges end together, so they start from the end. Under a
-  // window their ranges are equally long, so they start from one pivot for as long as they hold it.
-  LEVATTN_PORTABLE void place_pivots(int* __restrict__ pivots) const {
-    int pivot = query_tiles, next_end = query_tiles;
-    for (int n = key_tiles - 1; n >= 0; --n) {
-      const auto [begin, end] = visits[n];
-      if (pivot > end) pivot -= end - begin;
-      if (end == next_end || pivot > end || pivot <= begin) pivot = end;
-      pivots[n] = pivot;
-      next_end = end;
-    }
   }
 
   // What key tile `n` adds to the totals.
