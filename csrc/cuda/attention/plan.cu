@@ -4,8 +4,8 @@
 // and last position. Only the two ends of a run touch the table, which keeps the atomics few.
 //
 // A key's span runs from the first query whose span ends after the key to the last whose span
-// begins at or before it. Running extremes of the ends and the begins make both a binary search.
-// The span holds exactly the queries that see the key if the spans rise with the query.
+// begins at or before it. Running extremes of the ends and the begins make both a search in sorted
+// values. The span holds exactly the queries that see the key if the spans rise with the query.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/launch.h"
@@ -16,7 +16,7 @@
 namespace levattn::cuda {
 namespace {
 
-constexpr int kChunk = 1024;  // queries that one block scans
+constexpr int kChunk = 1024;  // queries that one block scans: a power of 4
 constexpr int kWriters = 256;
 
 // Every field starts at zero and only grows, so a memset clears the table.
@@ -159,14 +159,19 @@ __device__ Span queries_of(const PlanArrays& a, const Workspace& work, int64_t b
     if (keys.begin <= key) last_chunk = chunk;
   }
   if (first_chunk > last_chunk) return {};
-  // Both searches step together, so that their loads overlap.
+  // Both searches step together and try three places a step, so that their loads overlap.
   const Span* extremes = work.extremes + batch * a.q_len;
   int first = first_chunk * kChunk, last = last_chunk * kChunk;
-  for (int step = kChunk / 2; step > 0; step /= 2) {
-    const int end = extremes[min(first + step - 1, a.q_len - 1)].end;
-    const int begin = extremes[min(last + step, a.q_len - 1)].begin;
-    if (end <= key) first += step;
-    if (begin <= key && last + step < a.q_len) last += step;
+  for (int step = kChunk / 4; step > 0; step /= 4) {
+    int ends_before = 0, begins_before = 0;
+    LEVATTN_UNROLLED(i, 3) {
+      const int ahead = (i + 1) * step;
+      ends_before += extremes[min(first + ahead - 1, a.q_len - 1)].end <= key;
+      const int begin = extremes[min(last + ahead, a.q_len - 1)].begin;
+      begins_before += begin <= key && last + ahead < a.q_len;
+    }
+    first += ends_before * step;
+    last += begins_before * step;
   }
   return {first, last + 1};
 }
