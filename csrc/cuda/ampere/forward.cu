@@ -27,6 +27,7 @@ template <class Tiles>
 struct Shared {
   typename Tiles::Queries q;
   typename Tiles::Keys k, v;
+  Span spans[Tiles::kRows];
 };
 
 template <class Tiles, class Variant>
@@ -36,7 +37,9 @@ class Block {
 
  public:
   LEVATTN_INLINE explicit Block(const Params& params)
-      : p_(params), rows_(p_.call, p_.order, p_.lists, p_.out_rest.data) {}
+      : p_(params),
+        rows_(p_.call, p_.order, p_.lists, shared_memory<Shared<Tiles>>().spans, p_.out_rest.data) {
+  }
 
   LEVATTN_INLINE void run() {
     auto& shared = shared_memory<Shared<Tiles>>();
@@ -65,12 +68,11 @@ class Block {
   LEVATTN_INLINE void weigh(int m, Stop tile, Fragment<kKeys>& scores,
                             PackedFragment<T, kKeys>& weights) {
     const Call& call = p_.call;
-    const RowMask mask = rows_.mask(call, m, tile);
+    const RowMask mask = rows_.mask(m, tile);
     rows_.logits_of(call, p_.scale, m, mask, tile).compute(scores);
     float correction[2];
-    if (softmax_[m].extend(scores, p_.scale, weights, correction)) {
-      out_[m].scale_rows(correction);
-    }
+    softmax_[m].extend(scores, p_.scale, weights, correction);
+    out_[m].scale_rows(correction);  // even by 1: a branch costs more, and a register
     if (Variant::kExtras && call.dropout_seeds) {
       const Dropout dropout(call, rows_.block.batch, rows_.block.head);
       LEVATTN_UNROLLED(r, 2) dropout.apply(weights, r, rows_.query(m) + 8 * r, tile.position);
@@ -135,7 +137,10 @@ void forward(const Call& call, const ForwardArrays& arrays, void* workspace, Str
                         .lists = Tiles::carve_lists(carver, demand_of(call))};
     fill_tile_lists(call, params.lists, stream);
     with_variant(call, [&]<class Variant>(Variant) {
-      launch_blocks<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kThreads, params, stream);
+      // At size 128, ptxas spills in a plain kernel and not between the branches of the extras.
+      constexpr bool kRaised = std::is_same_v<Tiles, Size128> && !Variant::kExtras;
+      using Instance = std::conditional_t<kRaised, WithExtras<typename Variant::T>, Variant>;
+      launch_blocks<Shared<Tiles>>(kernel<Tiles, Instance>, Tiles::kThreads, params, stream);
     });
   });
 }

@@ -102,18 +102,23 @@ class Block {
     if (side() == 0) load_queries(0, at);
     if constexpr (Tiles::kDk) values_.load(p_.v, own_keys(), key_end);
 
+    // Without lists the position serves as the index, which frees a register.
+    const auto exhausted = [&] {
+      return Variant::kGeneral ? index < 0 : tile.position < queries.first;
+    };
     for (int step = 0;; ++step) {
-      const bool done = index < 0, partial = tile.partial;
+      const bool done = exhausted(), partial = tile.partial;
       Origin next = at;
       if (++next.head == first_head_ + p_.block_heads) {
-        tile = queries.at<Variant>(max(--index, 0), kQueries);
+        tile = Variant::kGeneral ? queries.at<Variant>(max(--index, 0), kQueries)
+                                 : Stop{at.position - kQueries};
         next = {at.batch, tile.position, first_head_};
       }
       await_loads();
       // Half of the warps start on the previous step's dq while the others start the next one's
       // loads, so that the tensor cores do not idle after the barrier. They swap every step.
       if (side() == (step & 1)) {
-        if (index >= 0) load_queries(~step & 1, next);
+        if (!exhausted()) load_queries(~step & 1, next);
       } else if constexpr (Tiles::kDq) {
         if (p_.dq_sums.data && step > 0) add_dq(~step & 1, before);
       }

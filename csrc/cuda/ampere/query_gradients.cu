@@ -20,6 +20,7 @@ template <class Tiles>
 struct Shared {
   typename Tiles::Queries q, d_out;
   typename Tiles::Keys k, v;  // one loads while the other is in use
+  Span spans[Tiles::kRows];
 };
 
 template <class Tiles, class Variant>
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
   using T = typename Variant::T;
   constexpr int kStack = Tiles::kStack, kKeys = Tiles::kKeys, kThreads = Tiles::kThreads;
   auto& shared = shared_memory<Shared<Tiles>>();
-  const QueryRows<Tiles, Variant> rows(p.call, p.order, p.query_lists);
+  const QueryRows<Tiles, Variant> rows(p.call, p.order, p.query_lists, shared.spans);
   const Origin block = rows.block;
   if (rows.keys.count > 0) {
     load_tile<kThreads>(shared.q, p.q, block);
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
     dots<T>(s, left_operands(shared.q, rows.first_row), shared.k);
     PackedFragment<T, kKeys> ds[kStack];
     for_each_index<kStack>([&](auto m) {
-      const RowMask mask = rows.mask(p.call, m, tile);
+      const RowMask mask = rows.mask(m, tile);
       score_gradient<kKeys>(rows.logits_of(p.call, p.scale, m, mask, tile), stats[m],
                             p.query_factors)
           .compute(s[m], dp[m], [] {});

@@ -33,38 +33,45 @@ struct QueryRows {
   bool reversed;
   Walk keys;
   int key_end;
-  // The keys that some query of the warp sees, and those that all do. Each query's own span is
-  // read again where it matters, as there are no registers to keep it.
+  // The keys that some query of the warp sees, and those that all do. Each query's own span waits
+  // in shared memory, as there are no registers to keep it.
+  Span (&spans)[Tiles::kRows];
   Hull some;
   Span all;
+  static constexpr int kScattered = -1;  // as `all.end`
 
   LEVATTN_INLINE QueryRows(const Call& call, const SectionOrder& order, const TileLists& lists,
-                           bool last_to_first = false)
+                           Span (&room)[Tiles::kRows], bool last_to_first = false)
       : block(own_queries(order, call.shape.heads, Tiles::kRows)),
         key_head(block.head / (call.shape.heads / call.shape.kv_heads)),
         first_row(warp_index() * Tiles::kStack * kWarpRows),
-        reversed(last_to_first) {
+        reversed(last_to_first),
+        spans(room) {
     const int q_len = call.shape.q_len;
-    const Span* spans = call.plan.q_spans + int64_t{block.batch} * q_len;
+    const Span* given = call.plan.q_spans + int64_t{block.batch} * q_len;
     keys = Variant::kGeneral && call.mask.data
                ? Walk::listed(lists, block.batch, block.head, block.position)
-               : Walk::over(gather_spans(spans, q_len, block.position, Tiles::kRows), Tiles::kKeys);
+               : Walk::over(gather_spans(given, q_len, block.position, Tiles::kRows), Tiles::kKeys);
     key_end = call.plan.rows[block.batch].key_end;
-    const int row = block.position + first_row + lane_index() % (Tiles::kStack * kWarpRows);
-    const Span own = row < q_len ? spans[row] : Span{};
+    const int row = first_row + lane_index() % (Tiles::kStack * kWarpRows);
+    const Span own = spans[row] =
+        block.position + row < q_len ? given[block.position + row] : Span{};
     some.add(own);
     some.merge_lanes();
     all = {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, own.end)};
-    if (call.plan.rows[block.batch].scattered) all.end = 0;
+    if (call.plan.rows[block.batch].scattered) all.end = kScattered;
+  }
+
+  // Size 128 leaves the fewest registers.
+  static LEVATTN_INLINE uint32_t thread() {
+    return Tiles::kHeadSize == 128 ? fresh_thread_index() : threadIdx.x;
   }
 
   // Where fragment m starts, and this thread's first query in it.
   LEVATTN_INLINE Origin fragment(int m) const {
     return {block.batch, block.position + first_row + m * kWarpRows, block.head};
   }
-  LEVATTN_INLINE int query(int m) const {
-    return fragment(m).position + fresh_thread_index() % 32 / 4;
-  }
+  LEVATTN_INLINE int query(int m) const { return fragment(m).position + thread() % 32 / 4; }
   LEVATTN_INLINE Stop tile(int index) const {
     return keys.at<Variant>(reversed ? keys.count - 1 - index : index, Tiles::kKeys);
   }
@@ -73,13 +80,15 @@ struct QueryRows {
   LEVATTN_INLINE void load(typename Tiles::Keys& target, const Array& array, int index) const {
     if (index >= keys.count) return;
     load_tile<Tiles::kThreads>(target, array, {block.batch, tile(index).position, key_head},
-                               key_end, fresh_thread_index());
+                               key_end, thread());
   }
 
-  LEVATTN_INLINE RowMask mask(const Call& call, int m, Stop tile) const {
+  LEVATTN_INLINE RowMask mask(int m, Stop tile) const {
     const bool inside = all.begin <= tile.position && tile.position + Tiles::kKeys <= all.end;
-    return inside ? RowMask{{{0, INT_MAX}, {0, INT_MAX}}, false, 0}
-                  : RowMask::read<true>(call, block.batch, query(m));
+    if (inside) return {{{0, INT_MAX}, {0, INT_MAX}}, false, 0};
+    const int row = query(m) - block.position;
+    return {
+        {spans[row], spans[row + 8]}, all.end == kScattered, static_cast<int>(thread() % 4 * 2)};
   }
 
   LEVATTN_INLINE auto logits_of(const Call& call, const LogitScale& scale, int m,

@@ -44,9 +44,14 @@ LEVATTN_INLINE Hull gather_spans(const Span* row, int length, int first, int cou
 struct RowMask {
   Span span[2];
   bool inexact;  // the spans include pairs that are hidden
-  // The thread's first column. It goes through a shuffle so that it keeps a register: ptxas would
-  // otherwise read the thread's number again, which queues behind the tensor cores' traffic.
+  // The thread's first column. On Hopper it goes through a shuffle so that it keeps a register:
+  // ptxas would otherwise read the thread's number again, which queues behind the tensor cores'
+  // traffic. The Ampere kernels have none to spare.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   int column = __shfl_sync(kAllLanes, fragment_column(0), lane_index());
+#else
+  int column = fragment_column(0);
+#endif
 
   // For the rows `first` and `first + 8`.
   template <bool kRowsAreQueries>

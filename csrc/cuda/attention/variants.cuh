@@ -22,6 +22,9 @@ struct Variant {
   static constexpr bool kPaged = false;
 };
 
+template <class Element>
+using WithExtras = Variant<Element, Level::kExtras>;
+
 template <Level kLevel, class Launch>
 void with_element(const Call& call, Launch launch) {
   if (call.dtype == Dtype::kFloat16) return launch(Variant<__half, kLevel>{});
@@ -36,7 +39,7 @@ void with_variant(const Call& call, Launch launch) {
     return with_element<Level::kPlain>(call, launch);
   }
   if (general || call.dtype == Dtype::kFloat16) return with_element<Level::kGeneral>(call, launch);
-  launch(Variant<__nv_bfloat16, Level::kExtras>{});
+  launch(WithExtras<__nv_bfloat16>{});
 }
 
 // Whether a kernel built for these tiles holds the call. Smaller heads are padded with zeros as
