@@ -9,6 +9,7 @@ import argparse
 import functools
 import json
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -60,7 +61,14 @@ def take_turns(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: statistics.median(seconds[name] for seconds in rounds) for name in names}
 
 
+def fits(run: Any) -> bool:
+    """cuDNN's scratch memory does not, on a long row of many documents."""
+    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    return run.memory_analysis().temp_size_in_bytes < limit
+
+
 def measure(runs: dict[str, Any], drawn: Any) -> dict[str, dict[str, float]]:
+    runs = {name: run for name, run in runs.items() if fits(run)}
     calls = {n: functools.partial(run, *contenders.prepare(n, *drawn)) for n, run in runs.items()}
     first = next(contenders.layout(name, call()) for name, call in calls.items())
     distances = {
@@ -110,7 +118,7 @@ def main() -> None:
         results = measure({n: f.result() for n, f in futures.items()}, draws[name].result()())
         report["workloads"][name] = {"flops": ALL[name].flops(), "contenders": results}
         cells = (f"{n} {r['ms']:.2f} ({r['difference']:.0e})" for n, r in results.items())
-        print(f"{name:<20}{'  '.join(cells)}", flush=True)
+        print(f"{name:<22}{'  '.join(cells)}", flush=True)
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
 

@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import kernels
 import levattn
 
 
@@ -125,14 +126,9 @@ def gaps_to_training(engine: Any, requests: list[Any]) -> np.ndarray:
 def busiest_kernels(engine: Any, requests: list[Any]) -> list[tuple[str, float]]:
     """Each with its milliseconds over the whole job."""
     spent: collections.Counter[str] = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            engine.generate(requests)
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    streams = [line for plane in profile.planes for line in plane.lines if "Stream" in line.name]
-    for event in (event for stream in streams for event in stream.events):
-        for name in ("all kernels", "levattn" if "levattn" in event.name else event.name[:60]):
-            spent[name] += event.duration_ns / 1e6
+    for kernel, ms in kernels.milliseconds_by_kernel(lambda: engine.generate(requests)).items():
+        for name in ("all kernels", "levattn" if "levattn" in kernel else kernel[:60]):
+            spent[name] += ms
     return [*spent.most_common(12), ("levattn", spent["levattn"])]
 
 
