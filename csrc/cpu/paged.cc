@@ -45,8 +45,10 @@ void paged_attention(const PagedCall& paged, void* workspace, const Workers& wor
     call.shape.kv_len = sequence.length;
     call.q = static_cast<const char*>(paged.q) + first * token_bytes;
     call.plan.q_spans = spans + first;
-    void* out = static_cast<char*>(paged.out) + first * token_bytes;
-    kernel.forward(call, {paged.sinks, out, lse + first * paged.heads}, block);
+    const ForwardArrays arrays{.sinks = paged.sinks,
+                               .out = static_cast<char*>(paged.out) + first * token_bytes,
+                               .lse = lse + first * paged.heads};
+    kernel.forward(call, arrays, block);
   });
 }
 
