@@ -72,7 +72,7 @@ def test_within_twice_the_error_of_unfused_attention(backend, name):
     assert_precise(ours(backend), name)
 
 
-@pytest.mark.parametrize("name", [name for name in peaked.CHANGES if name != HARDEST])
+@pytest.mark.parametrize("name", peaked.CHANGES)
 def test_with_the_references_16_bit_products(monkeypatch, name):
     monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
     assert_precise(ours("reference", machine="h100"), name)

@@ -1,6 +1,7 @@
 """What the reference promises beyond the conformance suite, and the oracle that judges both."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -176,6 +177,16 @@ def as_on_a_gpu(monkeypatch):
 def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
     call, d_out = CASES[name].draw()
     assert_matches(both_passes("reference", call)(call, d_out), call, d_out)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "rounded"), [(1, 9, False), (9, 1, False), (2, 2, True)]
+)
+def test_only_a_product_of_two_matrices_has_a_16_bit_result(as_on_a_gpu, queries, keys, rounded):
+    call, d_out = case(length=queries, kv_length=keys, heads=1, kv_heads=1, causal=False).draw()
+    program = both_passes("reference", call).compiled.trace(*split(call)[:2], d_out).jaxpr
+    results = set(re.findall(r":(\w+)\[[\d,]*\] = dot_general", str(program)))
+    assert results == ({"f32", "f16", "bf16"} if rounded else {"f32"})
 
 
 def test_float16_scores_are_as_precise_in_rows_of_any_magnitude():

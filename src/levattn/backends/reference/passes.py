@@ -58,12 +58,21 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
     tiles = Tiling(problem, machine, operands)
     rows, is_precise = tiles.q.shape[1:-1], remainder.is_kept(problem)
 
+    def weighted_sum(weights: jax.Array, v: jax.Array) -> jax.Array:
+        product = functools.partial(tiles.product, SUM_OVER_KEYS, b=v)
+        if not is_precise or tiles.factor == tiles.wide:
+            return product(weights)
+        # Tensor cores cut off the terms that are tiny beside the sum so far, and the remainder is
+        # made of those. So the large weights are summed apart.
+        large = jnp.where(weights > 2**-8, weights, 0)
+        return product(large) + product(weights - large)
+
     def absorb(q: Scaled, i: jax.Array, j: jax.Array, state: _Softmax) -> _Softmax:
         logits = jnp.where(tiles.visible(i, j), tiles.scores(q, i, j), -jnp.inf)
         peak = jnp.maximum(state.peak, logits.max(-1))
         weights = jnp.exp(logits - _finite(peak)[..., None])
         decay = jnp.exp(state.peak - _finite(peak))
-        values = tiles.product(SUM_OVER_KEYS, tiles.drop(weights, i, j), tiles.v[j])
+        values = weighted_sum(tiles.drop(weights, i, j), tiles.v[j])
         return _Softmax(
             peak, state.total * decay + weights.sum(-1), state.weighted * decay[..., None] + values
         )
@@ -118,7 +127,9 @@ def backward(
     delta, d_out = tiles.split_queries(delta), tiles.split_queries(cotangent.out)
 
     # Tiles are bound by memory. If the product takes delta off, its result needs only 16 bits.
-    folds_delta = tiles.factor == jnp.bfloat16 and not problem.dropout_rate
+    folds_delta = (
+        tiles.may_round_products and tiles.factor == jnp.bfloat16 and not problem.dropout_rate
+    )
     left, right = with_difference(d_out, tiles.v, delta) if folds_delta else (d_out, tiles.v)
     # In a call that is one tile, XLA would otherwise keep the forward pass's scores until now.
     scaled_q, left = lax.optimization_barrier((tiles.scaled_q, left))

@@ -91,8 +91,11 @@ class Tiling:
         operands = masks.without_unseen_keys(operands, masks.key_ends(spans))
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
+        # XLA multiplies by a vector element by element, and rounds each term to the result's dtype.
+        sides = problem.group * self.rows.size, self.columns.size
+        self.may_round_products = self.factor.itemsize == 2 and min(sides) > 1
         # A log-sum-exp is for merging, and keeps the full precision of the scores.
-        narrow = self.factor.itemsize == 2 and not (problem.return_lse or problem.precise_gradients)
+        narrow = self.may_round_products and not (problem.return_lse or problem.precise_gradients)
         self.scaled_q, self._scaled_k = map(in_float16 if narrow else Scaled, (self.q, self.k))
         self.bias = None if operands.bias is None else self.pad_dense(operands.bias)
         self.slopes = None if operands.slopes is None else self.per_head(operands.slopes)
