@@ -120,6 +120,8 @@ def test_huge_equal_logits_give_the_running_mean(backend, element, size):
 
 @pytest.mark.parametrize("name", peaked.CHANGES)
 def test_peaked_rows_err_no_more_than_in_standard_fused_attention(backend, name):
+    if backend != "flash" and jax.default_backend() == "gpu":
+        pytest.skip("cuDNN also rounds each head's dk and dv, and the reference its scores")
     floats, d_out = peaked.draw(name, 1024, jnp.bfloat16)
     floats, d_out = {n: x[:, :, : x.shape[2] // 2] for n, x in floats.items()}, d_out[:, :, :4]
     call = floats | {"causal": True}
