@@ -21,9 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 from tabulate import tabulate
 
-import contenders
 import levattn
 import peaked
+import timing
 from levattn.problem import arguments, oracle
 
 Call = tuple[dict[str, np.ndarray], np.ndarray]
@@ -81,8 +81,8 @@ def flash_attention_3(floats: Any, _: Any) -> jax.Array:
     return flash_mha(*padded, softmax_scale=size**-0.5, is_causal=True)[..., :size]
 
 
-def implementations() -> dict[str, contenders.Attend]:
-    found: dict[str, contenders.Attend] = {
+def implementations() -> dict[str, timing.Attend]:
+    found: dict[str, timing.Attend] = {
         "flash": functools.partial(ours, backend="flash"),
         "precise": functools.partial(ours, backend="flash", precise_gradients=True),
         "unfused": unfused,
@@ -127,7 +127,7 @@ def main() -> None:
     elif options.activations:
         real = pickle.loads(options.activations.read_bytes())
     calls = {name: peaked.draw(name, 2048, jnp.bfloat16) for name in peaked.CHANGES} | real
-    runs = {name: contenders.both_passes(attend) for name, attend in implementations().items()}
+    runs = {name: timing.both_passes(attend) for name, attend in implementations().items()}
     found = {name: errors(runs, *call) for name, call in calls.items()}
     print(jax.devices()[0].device_kind)
     for of, title in RESULTS.items():

@@ -10,9 +10,6 @@ import functools
 import json
 import logging
 import math
-import statistics
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,11 +20,10 @@ import jax.numpy as jnp
 import contenders
 import inputs
 import levattn
+import timing
 from contenders import CONTENDERS
 from workloads import OTHER_CALLS, WORKLOADS, Workload
 
-ROUNDS = 6
-SECONDS_A_ROUND = 0.06
 ALL = WORKLOADS | OTHER_CALLS
 
 
@@ -40,25 +36,6 @@ def difference(ours: Any, theirs: Any) -> jax.Array:
         return jnp.sqrt(jnp.square(a - b).sum() / jnp.square(a).sum())
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(distance, ours, theirs))).max()
-
-
-def seconds_each(run: Callable[[], Any], count: int) -> float:
-    start = time.perf_counter()
-    for _ in range(count - 1):
-        run()
-    jax.block_until_ready(run())
-    return (time.perf_counter() - start) / count
-
-
-def take_turns(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """Each one's median seconds. They take turns, as a card's clock drifts with its heat."""
-    names = list(calls)
-    counts = {name: 1 + int(SECONDS_A_ROUND / seconds_each(calls[name], 1)) for name in names}
-    rounds = [
-        {name: seconds_each(calls[name], counts[name]) for name in names[::direction]}
-        for direction in (1, -1) * (ROUNDS // 2)
-    ]
-    return {name: statistics.median(seconds[name] for seconds in rounds) for name in names}
 
 
 def fits(run: Any) -> bool:
@@ -74,7 +51,7 @@ def measure(runs: dict[str, Any], drawn: Any) -> dict[str, dict[str, float]]:
     distances = {
         n: float(difference(first, contenders.layout(n, call()))) for n, call in calls.items()
     }
-    seconds = take_turns(calls)
+    seconds = timing.take_turns({name: timing.timer(call) for name, call in calls.items()})
     return {
         name: {
             "difference": distances[name],
@@ -91,7 +68,7 @@ def start_compiling(w: Workload, names: list[str], pool: ThreadPoolExecutor) -> 
         try:
             if attend := CONTENDERS[name](w):
                 shapes = jax.eval_shape(lambda name=name: contenders.prepare(name, *inputs.draw(w)))
-                futures[name] = pool.submit(contenders.both_passes(attend).lower(*shapes).compile)
+                futures[name] = pool.submit(timing.both_passes(attend).lower(*shapes).compile)
         except levattn.BackendUnavailableError:
             continue
     return futures

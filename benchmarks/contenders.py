@@ -17,9 +17,8 @@ import inputs
 import levattn
 from levattn.cli.bench import stock as stock_call
 from levattn.problem import arguments
+from timing import Attend
 from workloads import Workload
-
-Attend = Callable[[dict[str, jax.Array], dict[str, Any]], jax.Array]
 
 
 def layout(name: str, arrays: Any) -> Any:
@@ -32,15 +31,6 @@ def prepare(name: str, floats: Any, arrays: dict[str, Any], d_out: jax.Array) ->
     if name in ("cudnn-best", "stock") and "bias" in arrays:  # neither takes a float32 one
         arrays = {"bias": arrays["bias"].astype(d_out.dtype)}
     return layout(name, floats), arrays, layout(name, d_out)
-
-
-def both_passes(attend: Attend) -> Any:
-    @jax.jit
-    def run(floats: Any, arrays: Any, d_out: jax.Array) -> Any:
-        out, pull_back = jax.vjp(lambda floats: attend(floats, arrays), floats)
-        return out, pull_back(d_out)[0]
-
-    return run
 
 
 def ours(w: Workload, **options: Any) -> Attend:

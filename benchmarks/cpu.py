@@ -13,11 +13,9 @@ import logging
 import multiprocessing
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -29,11 +27,10 @@ import numpy as np
 from tabulate import tabulate
 
 import contenders
+import timing
 from cpu_workloads import CPU_WORKLOADS
+from timing import Timer
 from workloads import Workload
-
-Timer = Callable[[], float]
-"""Runs a contender once and gives the seconds."""
 
 PRODUCT_SIZE = 3072
 PAUSE = 0.05
@@ -56,16 +53,11 @@ def normal(shape: tuple[int, ...]) -> jax.Array:
 
 def compile_both_passes(w: Workload, name: str) -> Any:
     shapes = jax.eval_shape(lambda: contenders.prepare(name, *draw(w, jnp.zeros)))
-    return contenders.both_passes(contenders.CONTENDERS[name](w)).lower(*shapes).compile()
+    return timing.both_passes(contenders.CONTENDERS[name](w)).lower(*shapes).compile()
 
 
 def jax_timer(function: Callable[..., Any], *inputs: Any) -> Timer:
-    def seconds() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(function(*inputs))
-        return time.perf_counter() - start
-
-    return seconds
+    return timing.timer(lambda: function(*inputs))
 
 
 @contextlib.contextmanager
@@ -78,17 +70,7 @@ def pytorch_timer(python: str, workload: str) -> Iterator[tuple[str, Timer]]:
             print(line, file=child.stdin, flush=True)
             return child.stdout.readline().strip() or sys.exit(f"{python} did not run PyTorch.")
 
-        yield f"PyTorch {ask(workload)}", lambda: float(ask("again"))
-
-
-def take_turns(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
-    """Each one's median. Turns spread a machine's slow moments over all the contenders."""
-    seconds: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(1 + rounds):
-        for name, timer in timers.items():
-            time.sleep(PAUSE)
-            seconds[name].append(timer())
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+        yield f"PyTorch {ask(workload)}", lambda _: float(ask("again"))
 
 
 def measure_speed(workload: str, pytorch: str | None, rounds: int) -> dict[str, dict[str, float]]:
@@ -104,7 +86,7 @@ def measure_speed(workload: str, pytorch: str | None, rounds: int) -> dict[str, 
             name, timer = stack.enter_context(pytorch_timer(pytorch, workload))
             timers[name] = timer
         timers["matrix product"] = jax_timer(jax.jit(jnp.matmul), square, square)
-        seconds = take_turns(timers, rounds)
+        seconds = timing.take_turns(timers, rounds, PAUSE)
     flops = dict.fromkeys(seconds, w.flops()) | {"matrix product": 2.0 * PRODUCT_SIZE**3}
     return {n: {"ms": 1000 * s, "gflops": flops[n] / s / 1e9} for n, s in seconds.items()}
 

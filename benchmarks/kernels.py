@@ -19,6 +19,7 @@ from tabulate import tabulate
 
 import attention
 import inputs
+import timing
 
 STAGES = {"forward_pass": "forward", "query_stats": "stats", "prepare": "stats"}
 STAGES |= dict.fromkeys(("fused", "split", "key_pass", "query_pass"), "backward")
@@ -43,16 +44,17 @@ def clock_and_power() -> str:
 
 def measure(call: Callable[[], Any]) -> dict[str, Any]:
     """Over a second of calls, in which the card settles at its power limit."""
-    jax.block_until_ready(call())
-    count = 1 + int(1 / attention.seconds_each(call, 1))
+    seconds_each = timing.timer(call)
+    seconds_each(1)
+    count = 1 + int(1 / seconds_each(1))
     row: dict[str, Any] = dict.fromkeys(("forward", "stats", "backward", "other"), 0.0)
-    for name, spent in milliseconds_by_kernel(lambda: attention.seconds_each(call, count)).items():
+    for name, spent in milliseconds_by_kernel(lambda: seconds_each(count)).items():
         row[next((STAGES[part] for part in STAGES if part in name), "other")] += spent / count
     with ThreadPoolExecutor() as pool:
-        attention.seconds_each(call, count // 2 + 1)
+        seconds_each(count // 2 + 1)
         reading = pool.submit(clock_and_power)
         while not reading.done():
-            attention.seconds_each(call, count // 10 + 1)
+            seconds_each(count // 10 + 1)
     return row | {"clock, power": reading.result()}
 
 

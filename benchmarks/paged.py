@@ -20,6 +20,7 @@ from tabulate import tabulate
 
 import attention
 import levattn
+import timing
 from levattn.cli.bench import paged_trial, stock
 from levattn.problem import paged
 from paged_workloads import PAGE_SIZE, PAGED_WORKLOADS, SEQUENCES, PagedWorkload
@@ -102,7 +103,7 @@ def measure(w: PagedWorkload, runs: dict[str, Any], drawn: Any) -> dict[str, flo
     for name, call in calls.items():
         if not (distance := float(attention.difference(first, call()[0]))) < 0.05:
             raise ArithmeticError(f"{name} is {distance} from the first contender's result")
-    seconds = attention.take_turns(calls)
+    seconds = timing.take_turns({name: timing.timer(call) for name, call in calls.items()})
     times = {name: 1000 * seconds[name] / len(inputs[name][1]) for name in calls}
     best = [times.pop(name) for name in calls if name.startswith("fa3")]
     return times | ({"fa3": min(best)} if best else {})

@@ -1,0 +1,107 @@
+"""Times `flash` beside that of another build of levattn, such as the last release.
+
+    python benchmarks/builds.py --other ../release/.venv/bin/python
+
+Each build runs in a process of its own, and the two take turns on the device. Without `--other`
+both are this build, which shows the noise.
+"""
+
+import argparse
+import contextlib
+import functools
+import logging
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+import inputs
+import levattn
+import timing
+from cpu_workloads import CPU_WORKLOADS
+from workloads import OTHER_CALLS, WORKLOADS, Workload
+
+ALL = WORKLOADS | OTHER_CALLS | CPU_WORKLOADS
+
+
+def lower(w: Workload) -> tuple[Any, Any]:
+    """The program that draws the inputs, and the one to time."""
+    draw = jax.jit(functools.partial(inputs.draw, w))
+    run = timing.both_passes(
+        lambda f, arrays: levattn.attention(**f, **arrays, **inputs.static(w), backend="flash")
+    )
+    return draw.lower(), run.lower(*draw.eval_shape())
+
+
+def serve(names: list[str]) -> None:
+    """Names its build, and then answers each line `WORKLOAD COUNT` with the seconds of a call."""
+    logging.getLogger("levattn").setLevel(logging.ERROR)
+    with ThreadPoolExecutor() as pool:
+        programs = {name: [pool.submit(x.compile) for x in lower(ALL[name])] for name in names}
+
+    @functools.lru_cache(maxsize=1)
+    def warm_timer(name: str) -> timing.Timer:
+        draw, run = (program.result() for program in programs[name])
+        seconds_each = timing.timer(functools.partial(run, *draw()))
+        seconds_each(1)
+        return seconds_each
+
+    print(f"{os.path.dirname(levattn.__file__)} on {jax.devices()[0].device_kind}", flush=True)
+    for name, count in map(str.split, sys.stdin):
+        print(warm_timer(name)(int(count)), flush=True)
+
+
+@contextlib.contextmanager
+def started(python: list[str], names: list[str]) -> Iterator[Callable[..., str]]:
+    """A function that sends its arguments, if any, to that build's process, and reads a line."""
+    command = [*python, __file__, "--serve", "--workloads", *names]
+    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as child:
+
+        def ask(*words: object) -> str:
+            if words:
+                print(*words, file=child.stdin, flush=True)
+            return child.stdout.readline().strip() or sys.exit(f"{shlex.join(python)} has failed.")
+
+        yield ask
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--other",
+        type=shlex.split,
+        default=[sys.executable],
+        metavar="COMMAND",
+        help="starts a Python that imports the other build",
+    )
+    parser.add_argument("--workloads", nargs="+", choices=ALL, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return serve(options.workloads)
+
+    with (
+        started([sys.executable], options.workloads) as this,
+        started(options.other, options.workloads) as other,
+    ):
+        print(f"this:  {this()}\nother: {other()}\nms for forward + backward")
+        for name in options.workloads:
+            timers = {
+                build: lambda count, ask=ask, name=name: float(ask(name, count))
+                for build, ask in {"this": this, "other": other}.items()
+            }
+            ours, theirs = (1000 * s for s in timing.take_turns(timers, options.rounds).values())
+            change = ours / theirs - 1
+            print(f"{name:<22}this {ours:.3f}  other {theirs:.3f}  {change:+.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

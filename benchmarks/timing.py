@@ -1,0 +1,47 @@
+"""How the benchmarks time a call. It imports no levattn, so that it serves any build."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+SECONDS_A_ROUND = 0.06
+
+Attend = Callable[[dict[str, jax.Array], dict[str, Any]], jax.Array]
+"""A function of the arrays to differentiate, and of the others."""
+Timer = Callable[[int], float]
+"""Makes that many calls, and gives the seconds that each took."""
+
+
+def both_passes(attend: Attend) -> Any:
+    @jax.jit
+    def run(floats: Any, arrays: Any, d_out: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda floats: attend(floats, arrays), floats)
+        return out, pull_back(d_out)[0]
+
+    return run
+
+
+def timer(call: Callable[[], Any]) -> Timer:
+    def seconds_each(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            call()
+        jax.block_until_ready(call())
+        return (time.perf_counter() - start) / count
+
+    return seconds_each
+
+
+def take_turns(timers: dict[str, Timer], rounds: int = 6, pause: float = 0) -> dict[str, float]:
+    """Each one's median seconds. They take turns, as speed drifts with heat and load."""
+    names = list(timers)
+    counts = {name: 1 + int(SECONDS_A_ROUND / timers[name](1)) for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in reversed(names) if turn % 2 else names:
+            time.sleep(pause)
+            seconds[name].append(timers[name](counts[name]))
+    return {name: statistics.median(times) for name, times in seconds.items()}
