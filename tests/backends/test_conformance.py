@@ -29,6 +29,7 @@ from support.cases import (
     both_passes,
     case,
     checker_of,
+    drawn,
     normal,
     patches,
     problem_of,
@@ -74,7 +75,7 @@ def changed(call, positions, *names):
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_oracle(backend, name):
-    call, d_out = CASES[name].draw()
+    call, d_out = drawn(name)
     if not declines(backend, call):
         checker_of(name)(both_passes(backend, call)(call, d_out))
 

@@ -27,6 +27,7 @@ from support.cases import (
     checker_of,
     coins,
     documents,
+    drawn,
     normal,
     random_case,
     runs,
@@ -55,8 +56,7 @@ def every_build():
     module.use_cpu_instruction_set(os.environ.get("LEVATTN_CPU_KERNEL", ""))
 
 
-def assert_every_build_matches(every_build, drawn, check=None):
-    call, d_out = drawn
+def assert_every_build_matches(every_build, call, d_out, check=None):
     check = check or checker(call, d_out)
     for got in every_build(both_passes("flash", call), call, d_out):
         check(got)
@@ -64,7 +64,7 @@ def assert_every_build_matches(every_build, drawn, check=None):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_build_conforms(every_build, name):
-    assert_every_build_matches(every_build, CASES[name].draw(), checker_of(name))
+    assert_every_build_matches(every_build, *drawn(name), checker_of(name))
 
 
 @settings(
@@ -76,7 +76,7 @@ def test_every_build_conforms(every_build, name):
 )
 @given(seed=st.integers(0, 2**20))
 def test_any_options_together_match_the_oracle(every_build, seed):
-    assert_every_build_matches(every_build, random_case(seed).draw(seed))
+    assert_every_build_matches(every_build, *random_case(seed).draw(seed))
 
 
 @pytest.mark.parametrize("shape", [*itertools.product((1, 2), (1, 6), (1, 150), (1, 70))], ids=str)
@@ -124,11 +124,11 @@ def test_a_constant_bias_costs_no_gradient_pass():
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e9])
 def test_a_bias_may_serve_as_a_mask(every_build, hidden):
     bias = np.where(coins(200, 200) | np.eye(200, dtype=bool), 0, hidden).astype(np.float32)
-    assert_every_build_matches(every_build, case(dtype="float32", size=16, bias=bias).draw())
+    assert_every_build_matches(every_build, *case(dtype="float32", size=16, bias=bias).draw())
 
 
 def test_a_large_cap_keeps_its_precision(every_build):
-    assert_every_build_matches(every_build, case(dtype="float32", size=16, soft_cap=1e6).draw())
+    assert_every_build_matches(every_build, *case(dtype="float32", size=16, soft_cap=1e6).draw())
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
@@ -212,13 +212,13 @@ def digests_and_shares():
     """Digests of some results, and each thread's share of a backward pass on one key head."""
     one_head = {"batch": 1, "length": 1500, "heads": 3, "kv_heads": 1, "dtype": "float32"}
     digests = []
-    for drawn in (
+    for example in (
         case(**one_head),
         case(**one_head, window=300, segment_ids=documents(1, 1500, 200), dropout_rate=0.1),
         case(length=500, size=16, bias=normal(500, 500)),
         case(length=500, size=16, bias=normal(4, 1, 500), dtype="float32"),
     ):
-        call, d_out = drawn.draw()
+        call, d_out = example.draw()
         run = both_passes("flash", call)
         for _ in range(3):
             arrays = b"".join(x.tobytes() for x in run(call, d_out).values())

@@ -169,9 +169,15 @@ def assert_matches(got, call, d_out):
 
 
 @functools.cache
+def drawn(name):
+    """One of `CASES`, which all backends share. Do not change its arrays."""
+    return CASES[name].draw()
+
+
+@functools.cache
 def checker_of(name):
-    """For one of `CASES`. The oracle takes longer than most backends, so they share its results."""
-    return checker(*CASES[name].draw())
+    """The oracle takes longer than most backends, so they share its results too."""
+    return checker(*drawn(name))
 
 
 PACKED = documents(2, 200, 30)
