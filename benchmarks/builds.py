@@ -28,6 +28,15 @@ from workloads import OTHER_CALLS, WORKLOADS, Workload
 
 ALL = WORKLOADS | OTHER_CALLS | CPU_WORKLOADS
 
+SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+KEPT_HEAP = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+}
+"""By the chance of a heap's layout, glibc returns a CPU call's results to the system in one process
+and keeps them in the next. The page faults would set two copies of one build up to 12% apart."""
+
 
 def lower(w: Workload) -> tuple[Any, Any]:
     """The program that draws the inputs, and the one to time."""
@@ -60,7 +69,7 @@ def serve(names: list[str]) -> None:
 def started(python: list[str], names: list[str]) -> Iterator[Callable[..., str]]:
     """A function that sends its arguments, if any, to that build's process, and reads a line."""
     command = [*python, __file__, "--serve", "--workloads", *names]
-    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    variables = os.environ | SHARED_GPU | KEPT_HEAP
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as child:
 
