@@ -2,11 +2,8 @@
 
 import contextlib
 import ctypes
-import functools
-import gc
 import os
 import runpy
-import sys
 import tempfile
 from pathlib import Path
 
@@ -81,13 +78,6 @@ def pytest_collection_modifyitems(config, items):
         for name, cost in ON_REQUEST.items():
             if item.get_closest_marker(name) and not config.getoption(name):
                 item.add_marker(pytest.mark.skip(reason=f"{cost}: pass --{name}"))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # what has been imported stays, so no search for garbage need visit it
-    # Each parse of a config would search the source of every field for its help text again.
-    if help_texts := sys.modules.get("draccus.wrappers.docstring"):
-        help_texts.get_attribute_docstring = functools.cache(help_texts.get_attribute_docstring)
 
 
 def pytest_unconfigure():
