@@ -84,7 +84,7 @@ def test_matches_the_oracle(backend, name):
     "name", ["everything-64-bfloat16", "everything-dense-64-bfloat16", "packed"]
 )
 def test_needs_no_implicit_promotion(backend, name):
-    call, d_out = CASES[name].draw()
+    call, d_out = drawn(name)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         if not declines(backend, call):
             assert both_passes(backend, call).compiled.trace(*split(call)[:2], d_out).out_info

@@ -13,7 +13,7 @@ from levattn.backends.runner import Runner
 from levattn.machines import detection
 from levattn.selection import probe
 from support import cudnn_double
-from support.cases import CASES, split
+from support.cases import drawn, split
 from test_conformance import *  # noqa: F403
 
 
@@ -55,7 +55,7 @@ def test_the_probe_runs_the_graph_with_a_mask_and_the_one_without(backend, monke
     ],
 )
 def test_lowers_for_cuda_with_a_dense_mask_only_if_needed(backend, name, target, mask_type, window):
-    floats, arrays, static = split(CASES[name].draw()[0])
+    floats, arrays, static = split(drawn(name)[0])
 
     def loss(floats, arrays):
         return levattn.attention(**floats, **arrays, **static, backend=backend).sum()

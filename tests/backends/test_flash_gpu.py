@@ -15,12 +15,12 @@ from levattn.backends.flash import families, plan, targets
 from levattn.machines import detection
 from levattn.problem import arguments, oracle
 from support.cases import (
-    CASES,
     anywhere,
     assert_matches,
     both_passes,
     case,
     documents,
+    drawn,
     normal,
     patches,
     prefix_lm,
@@ -216,7 +216,7 @@ def test_loading_the_kernels_first_changes_no_result(monkeypatch, name):
     """As on several GPUs."""
     monkeypatch.setattr(targets, "_may_meet_collectives", lambda: True)
     jax.clear_caches()
-    call, d_out = CASES[name].draw()
+    call, d_out = drawn(name)
     run = both_passes("flash", call)
     assert "_backward_loader" in run.compiled.lower(*split(call)[:2], d_out).compile().as_text()
     assert_matches(run(call, d_out), call, d_out)

@@ -14,11 +14,11 @@ from levattn.backends.reference import factors
 from levattn.machines import detection
 from levattn.problem import oracle
 from support.cases import (
-    CASES,
     assert_matches,
     both_passes,
     case,
     documents,
+    drawn,
     normal,
     quick_jit,
     split,
@@ -175,7 +175,7 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("name", ["large-logits", "packed-one-token-each", "float16-window-packed"])
 def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
-    call, d_out = CASES[name].draw()
+    call, d_out = drawn(name)
     assert_matches(both_passes("reference", call)(call, d_out), call, d_out)
 
 

@@ -17,7 +17,7 @@ from levattn.problem import LLAMA_LAYER
 from levattn.problem.record import FEATURES
 from levattn.selection import select
 from levattn.selection.choice import Stock
-from support.cases import CASES, MAY_DECLINE, problem_of
+from support.cases import CASES, MAY_DECLINE, drawn, problem_of
 
 H100 = MACHINES["h100"]
 NO_MODULE = LoadFailure(absent=True, error="ModuleNotFoundError: No module named 'levattn._native'")
@@ -95,7 +95,7 @@ def test_a_feature_that_a_backend_does_not_declare_is_an_objection(monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_every_fix_can_be_acted_on(name):
     """Only a call that has stopped is sent to another backend, and each of its lines has a fix."""
-    problem = problem_of(CASES[name].draw()[0])
+    problem = problem_of(drawn(name)[0])
     for here in MACHINES.values():
         assert not re.search(r"Fix: .*(auto|reference)", str(select(problem, here, request.AUTO)))
         stopped = select(problem, here, request.parse("flash,cudnn"))
@@ -396,7 +396,7 @@ def test_on_a_cpu_flash_says_why_it_is_passed_over(changes, fragment):
 
 @pytest.mark.parametrize("name", CASES)
 def test_backends_decline_only_what_they_may(name):
-    problem = problem_of(CASES[name].draw()[0])
+    problem = problem_of(drawn(name)[0])
     pairs = [(b, gpu) for b in MAY_DECLINE for gpu in ("a100", "l4", "h100", "b200", "rtx5090")]
     for backend, device in [*pairs, ("flash", "cpu")]:
         decision = select(problem, MACHINES[device], request.parse(backend))
