@@ -7,14 +7,11 @@ both are this build, which shows the noise.
 """
 
 import argparse
-import contextlib
 import functools
 import logging
 import os
 import shlex
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -65,22 +62,6 @@ def serve(names: list[str]) -> None:
         print(warm_timer(name)(int(count)), flush=True)
 
 
-@contextlib.contextmanager
-def started(python: list[str], names: list[str]) -> Iterator[Callable[..., str]]:
-    """A function that sends its arguments, if any, to that build's process, and reads a line."""
-    command = [*python, __file__, "--serve", "--workloads", *names]
-    variables = os.environ | SHARED_GPU | KEPT_HEAP
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as child:
-
-        def ask(*words: object) -> str:
-            if words:
-                print(*words, file=child.stdin, flush=True)
-            return child.stdout.readline().strip() or sys.exit(f"{shlex.join(python)} has failed.")
-
-        yield ask
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
@@ -97,9 +78,10 @@ def main() -> None:
     if options.serve:
         return serve(options.workloads)
 
+    server = [__file__, "--serve", "--workloads", *options.workloads]
     with (
-        started([sys.executable], options.workloads) as this,
-        started(options.other, options.workloads) as other,
+        timing.started([sys.executable, *server], **SHARED_GPU, **KEPT_HEAP) as this,
+        timing.started([*options.other, *server], **SHARED_GPU, **KEPT_HEAP) as other,
     ):
         print(f"this:  {this()}\nother: {other()}\nms for forward + backward")
         for name in options.workloads:

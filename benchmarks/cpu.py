@@ -13,10 +13,8 @@ import logging
 import multiprocessing
 import os
 import re
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -60,19 +58,6 @@ def jax_timer(function: Callable[..., Any], *inputs: Any) -> Timer:
     return timing.timer(lambda: function(*inputs))
 
 
-@contextlib.contextmanager
-def pytorch_timer(python: str, workload: str) -> Iterator[tuple[str, Timer]]:
-    command = [python, str(Path(__file__).with_name("cpu_pytorch.py"))]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
-
-        def ask(line: str) -> str:
-            print(line, file=child.stdin, flush=True)
-            return child.stdout.readline().strip() or sys.exit(f"{python} did not run PyTorch.")
-
-        yield f"PyTorch {ask(workload)}", lambda _: float(ask("again"))
-
-
 def measure_speed(workload: str, pytorch: str | None, rounds: int) -> dict[str, dict[str, float]]:
     w = CPU_WORKLOADS[workload]
     inputs, square = draw(w, normal), normal((PRODUCT_SIZE, PRODUCT_SIZE))
@@ -83,8 +68,9 @@ def measure_speed(workload: str, pytorch: str | None, rounds: int) -> dict[str, 
     }
     with contextlib.ExitStack() as stack:
         if pytorch:
-            name, timer = stack.enter_context(pytorch_timer(pytorch, workload))
-            timers[name] = timer
+            script = str(Path(__file__).with_name("cpu_pytorch.py"))
+            ask = stack.enter_context(timing.started([pytorch, script]))
+            timers[f"PyTorch {ask(workload)}"] = lambda _: float(ask("again"))
         timers["matrix product"] = jax_timer(jax.jit(jnp.matmul), square, square)
         seconds = timing.take_turns(timers, rounds, PAUSE)
     flops = dict.fromkeys(seconds, w.flops()) | {"matrix product": 2.0 * PRODUCT_SIZE**3}

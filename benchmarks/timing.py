@@ -1,8 +1,12 @@
 """How the benchmarks time a call. It imports no levattn, so that it serves any build."""
 
+import contextlib
+import os
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -33,6 +37,21 @@ def timer(call: Callable[[], Any]) -> Timer:
         return (time.perf_counter() - start) / count
 
     return seconds_each
+
+
+@contextlib.contextmanager
+def started(command: list[str], **variables: str) -> Iterator[Callable[..., str]]:
+    """Runs a contender in a process of its own. Gives a function that sends it a line of its
+    arguments, if it has any, and reads a line back."""
+    pipe, env = subprocess.PIPE, os.environ | variables
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env) as child:
+
+        def ask(*words: object) -> str:
+            if words:
+                print(*words, file=child.stdin, flush=True)
+            return child.stdout.readline().strip() or sys.exit(f"{' '.join(command)} has failed.")
+
+        yield ask
 
 
 def take_turns(timers: dict[str, Timer], rounds: int = 6, pause: float = 0) -> dict[str, float]:
