@@ -151,7 +151,8 @@ def main() -> None:
     with jax.set_mesh(mesh), open(options.lock or os.devnull, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         job = build_job(options)
-        job[0].generate(job[1])  # compiles
+        for _ in range(2):  # the engine compiles in its first two jobs, whatever their size
+            job[0].generate(job[1][:1])
         if options.gap:
             gaps = gaps_to_training(*job)
             print(f"gap in log-probability: mean {gaps.mean():.2g}, largest {gaps.max():.2g}")
