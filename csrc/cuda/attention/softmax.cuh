@@ -40,7 +40,7 @@ class RunningSoftmax {
       shift_[r] = shift;
     }
     float added[2];
-    weigh(scores, scale, weights, added);
+    weigh(scores, {to_logit(0, scale), to_logit(1, scale)}, weights, added);
     LEVATTN_UNROLLED(r, 2) sum_[r] = fmaf(sum_[r], correction[r], added[r]);
     return __any_sync(kAllLanes, correction[0] != 1.f || correction[1] != 1.f);
   }
@@ -77,18 +77,21 @@ class RunningSoftmax {
     return is_huge(logit) ? top * scale.to_huge_logit : logit;
   }
 
-  LEVATTN_INLINE float weight_of(float score, int r, const LogitScale& scale) const {
-    const float to_logit = is_huge(shift_[r]) ? scale.to_huge_logit : scale.to_logit;
+  LEVATTN_INLINE float to_logit(int r, const LogitScale& scale) const {
+    return is_huge(shift_[r]) ? scale.to_huge_logit : scale.to_logit;
+  }
+
+  LEVATTN_INLINE float weight_of(float score, int r, float to_logit) const {
     return fast_exp2(fmaf(score, to_logit, -shift_[r]));
   }
 
   template <int kWidth>
-  LEVATTN_INLINE void weigh(Fragment<kWidth>& scores, const LogitScale& scale,
+  LEVATTN_INLINE void weigh(Fragment<kWidth>& scores, const float (&to_logit)[2],
                             PackedFragment<T, kWidth>& weights, float (&sum)[2]) const {
     LEVATTN_UNROLLED(i, weights.kSize) {
       const int r = i % 2;
-      const float low = weight_of(scores.x[2 * i], r, scale);
-      const float high = weight_of(scores.x[2 * i + 1], r, scale);
+      const float low = weight_of(scores.x[2 * i], r, to_logit[r]);
+      const float high = weight_of(scores.x[2 * i + 1], r, to_logit[r]);
       sum[r] = i < 2 ? low + high : sum[r] + (low + high);
       weights.x[i] = pack_pair<T>(low, high);
     }

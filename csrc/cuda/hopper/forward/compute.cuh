@@ -59,7 +59,7 @@ class Compute {
     end_turn_with_values();
     receive_scores<1>();
     Weights weights;
-    const bool fitted = softmax_.try_extend(scores_, p_.scale, weights);
+    const bool fitted = softmax_.try_extend(scores_, weights);
     pin(weights);
     if (fitted) {
       receive_output();
@@ -76,6 +76,7 @@ class Compute {
     shared_.q_ring.wait(q_at_);
     begin_turn_with_scores();
     end_turn_with_values();
+    store_lse(finished, results);
     receive_scores<1>();
     Weights weights;
     softmax_.start(scores_, p_.scale, weights);
@@ -92,6 +93,7 @@ class Compute {
   LEVATTN_INLINE void close_item(Origin finished, const Result (&results)[2]) {
     turns_.take();
     end_turn_with_values();
+    store_lse(finished, results);
     receive_output();
     store(finished, results);
   }
@@ -175,7 +177,7 @@ class Compute {
     if constexpr (Variant::kPaged) {
       store_own_rows(at);
     } else {
-      store_all_rows(at, results);
+      store_all_rows(at);
     }
   }
 
@@ -187,14 +189,18 @@ class Compute {
     store_two_rows<T>(out, rows, out_, 1.f);
   }
 
-  LEVATTN_INLINE void store_all_rows(Origin at, const Result (&results)[2]) {
+  LEVATTN_INLINE void store_all_rows(Origin at) {
     copy_out<T>(p_.out, at);
     if (p_.arrays.out_rest) {
       keep_remainder<T>(out_);
       copy_out<__nv_bfloat16>(p_.out_rest, at);
     }
+  }
+
+  // While the products run.
+  LEVATTN_INLINE void store_lse(Origin at, const Result (&results)[2]) {
     const int r = lane_index() % 4, q_len = p_.call.shape.q_len;
-    if (r < 2 && position(at, r) < q_len) {
+    if (!Variant::kPaged && r < 2 && position(at, r) < q_len) {
       const Result result = r ? Result{results[1]} : Result{results[0]};
       result.template store<Variant>(p_.arrays, head_index(at, r) * q_len + position(at, r));
     }

@@ -25,25 +25,25 @@ class TrailingSoftmax : RunningSoftmax<T> {
                             PackedFragment<T, kWidth>& weights) {
     LEVATTN_UNROLLED(r, 2) {
       shift_[r] = fmaxf(Base::top_logit(scores, r, scale), Base::kLowest);
+      to_logit_[r] = Base::to_logit(r, scale);
       excess_[r] = 0.f;
     }
-    Base::weigh(scores, scale, weights, sum_);
+    Base::weigh(scores, to_logit_, weights, sum_);
   }
 
   // The same for a later tile. It changes nothing and returns false if the shift is too low.
   template <int kWidth>
-  LEVATTN_INLINE bool try_extend(Fragment<kWidth>& scores, const LogitScale& scale,
-                                 PackedFragment<T, kWidth>& weights) {
+  LEVATTN_INLINE bool try_extend(Fragment<kWidth>& scores, PackedFragment<T, kWidth>& weights) {
     float added[2];
-    Base::weigh(scores, scale, weights, added);
+    Base::weigh(scores, to_logit_, weights, added);
     // A thread has a quarter of the columns, so it takes four times its sum for the row's.
     const auto stands_out = [&](int r) {
       return added[r] > fminf(fmaxf(4.f * sum_[r], 1.f), kLargestSum / 2);
     };
-    if (__any_sync(kAllLanes, stands_out(0) || stands_out(1))) {
+    if (__any_sync(kAllLanes, stands_out(0) | stands_out(1))) {
       if (__any_sync(kAllLanes, added[0] + added[1] > kLargestSum)) return false;
       LEVATTN_UNROLLED(r, 2) {
-        const float largest = Base::weight_of(Base::own_max(scores, r), r, scale);
+        const float largest = Base::weight_of(Base::own_max(scores, r), r, to_logit_[r]);
         excess_[r] += unpack_pair<T>(pack_pair<T>(largest, 0.f)).x - largest;
       }
     }
@@ -55,7 +55,10 @@ class TrailingSoftmax : RunningSoftmax<T> {
   LEVATTN_INLINE void extend(Fragment<kWidth>& scores, const LogitScale& scale,
                              PackedFragment<T, kWidth>& weights, float (&correction)[2]) {
     Base::extend(scores, scale, weights, correction);
-    LEVATTN_UNROLLED(r, 2) excess_[r] *= correction[r];
+    LEVATTN_UNROLLED(r, 2) {
+      to_logit_[r] = Base::to_logit(r, scale);
+      excess_[r] *= correction[r];
+    }
   }
 
   LEVATTN_INLINE Row finish(int r, float sink, const LogitScale& scale) const {
@@ -66,7 +69,8 @@ class TrailingSoftmax : RunningSoftmax<T> {
   // float16 holds weights up to 2^16. bfloat16 has float32's range, of which the sums need most.
   static constexpr float kLargestSum = std::is_same_v<T, __half> ? 0x1p15f : 0x1p30f;
 
-  float excess_[2];  // what rounding has added to this thread's weights that stood out
+  float to_logit_[2];  // kept, so that no tile's exponentials wait for the choice
+  float excess_[2];    // what rounding has added to this thread's weights that stood out
 };
 
 }  // namespace levattn::cuda::hopper::forward_pass

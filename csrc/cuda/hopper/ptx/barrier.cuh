@@ -31,9 +31,14 @@ class Barrier {
   LEVATTN_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // With a branch in place of the predicate, the first lane may repeat the code around it.
   LEVATTN_INLINE void arrive_as_warp() {
     __syncwarp();
-    if (lane_index() == 0) arrive();
+    asm volatile(
+        "{ .reg .pred first; setp.eq.u32 first, %1, 0;\n"
+        "@first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+        "r"(lane_index())
+        : "memory");
   }
   LEVATTN_INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
