@@ -45,8 +45,7 @@ struct Schedule {
     const auto width = [&](int cut, int count) -> int {
       return fmaxf(1.f, fminf(count, rintf(kLagSteps * blocks * cut / mean_steps)));
     };
-    // In ranges of a few tiles, neighbours stay closer head by head than from a pivot.
-    const bool few = long_steps <= 4 * group;
+    const bool few = long_steps <= kFewTiles * group;
     if (parts == group) return {{0, key_heads, parts, width(parts, key_heads * parts)}, {}, few};
     return {{0, key_heads - tail, parts, width(parts, (key_heads - tail) * parts)},
             {key_heads - tail, tail, group, width(group, tail * group)},

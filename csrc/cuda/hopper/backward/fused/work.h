@@ -11,6 +11,9 @@ struct Totals {
   unsigned long long tiles, squared_tiles;  // of the query tiles that it visits
 };
 
+// In ranges of up to this many query tiles, neighbours stay closer without a pivot.
+inline constexpr int kFewTiles = 4;
+
 struct ShareBuffer;
 
 struct Workspace {
@@ -121,20 +124,24 @@ struct Ticket {
 
 // Neighbouring key tiles share their reads and their sums in L2 if each reaches a query tile at the
 // same step. In a document their ranges end together, so they start from the end. Under a window
-// their ranges are equally long, so they start from one pivot for as long as they hold it.
+// their ranges are equally long, so they start from one pivot for as long as they hold it. Anywhere
+// else a pivot would only make a tile wait for the shares of the one before.
 class Pivots {
  public:
   // Takes a row's visits from the last key tile to the first.
   LEVATTN_PORTABLE int next(Span visits) {
     const auto [begin, end] = visits;
-    if (pivot_ > end) pivot_ -= end - begin;
-    if (end == last_end_ || pivot_ > end || pivot_ <= begin) pivot_ = end;
-    last_end_ = end;
+    const int length = end - begin;
+    const bool slides = end != last_.end && length == last_.end - last_.begin && length > kFewTiles;
+    if (pivot_ > end) pivot_ -= length;
+    if (!slides || pivot_ > end || pivot_ <= begin) pivot_ = end;
+    last_ = visits;
     return pivot_;
   }
 
  private:
-  int pivot_ = 0, last_end_ = 0;
+  int pivot_ = 0;
+  Span last_{};
 };
 
 // One batch row's visits, whose begins and ends both rise with the key tile.
