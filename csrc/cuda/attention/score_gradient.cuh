@@ -29,6 +29,10 @@ struct alignas(16) ColumnStats {
     LEVATTN_INLINE float delta(int, int c) const {
       return part(c / 4 < kDeltaAhead ? delta_[c / 4] : all_.delta_of[c / 4][lane_], c % 4);
     }
+    // Loads deltas into the registers that the log-sum-exps have left.
+    LEVATTN_INLINE View<0, kLseAhead + kDeltaAhead> deltas() const {
+      return {all_, 2 * int(lane_)};
+    }
 
    private:
     static LEVATTN_INLINE float part(float4 v, int i) {
@@ -55,6 +59,7 @@ struct RowStats {
 
   LEVATTN_INLINE float lse(int r, int) const { return lse_of[r]; }
   LEVATTN_INLINE float delta(int r, int) const { return delta_of[r]; }
+  LEVATTN_INLINE RowStats deltas() const { return *this; }
 };
 
 // A thread's part of `BackwardArrays::query_factors`, which may be null.
@@ -116,7 +121,7 @@ class ScoreGradient {
       draw(kept);
       await_dp();
       drop(dp, kept, logits_.call.dropout_gain);
-      subtract_delta(dp);
+      subtract_delta(dp, stats_);
       // The cap's slope, taken before the mask and the exponential overwrite the tanh.
       if (logits_.scale.capped) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
       factors_.multiply(dp);
@@ -125,8 +130,9 @@ class ScoreGradient {
       drop(s, kept, 1.f);
     } else {
       exponentiate(s);
+      const auto deltas = stats_.deltas();
       await_dp();
-      subtract_delta(dp);
+      subtract_delta(dp, deltas);
       LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= s.x[i];
     }
   }
@@ -151,7 +157,7 @@ class ScoreGradient {
   template <class Receive>
   LEVATTN_INLINE void compute_from_slopes(Scores& dp, Receive receive) const {
     draw_and_drop(dp, logits_.call.dropout_gain);
-    subtract_delta(dp);
+    subtract_delta(dp, stats_);
     factors_.multiply(dp);
     const Scores slopes = receive();
     LEVATTN_UNROLLED(i, dp.kSize) dp.x[i] *= slopes.x[i];
@@ -165,8 +171,9 @@ class ScoreGradient {
     }
   }
 
-  LEVATTN_INLINE void subtract_delta(Scores& dp) const {
-    LEVATTN_UNROLLED(c, dp.kColumns) LEVATTN_UNROLLED(r, 2) dp(r, c) -= stats_.delta(r, c);
+  template <class Deltas>
+  static LEVATTN_INLINE void subtract_delta(Scores& dp, const Deltas& deltas) {
+    LEVATTN_UNROLLED(c, dp.kColumns) LEVATTN_UNROLLED(r, 2) dp(r, c) -= deltas.delta(r, c);
   }
 
   LEVATTN_INLINE void draw(uint32_t (&kept)[2]) const {

@@ -61,7 +61,9 @@ class Compute {
     sum_products([&] {
       loaded = shared_.q_ring.has(q_at_.next()) & shared_.d_out_ring.has(d_out_at_.next());
     });
-    if (!loaded) await_queries();
+    if (!loaded) [[unlikely]] {
+      await_queries();
+    }
     differentiate();
   }
 
@@ -70,7 +72,6 @@ class Compute {
     turns_.pass();
     if (leads()) {
       turns_.take();
-      publish_shared_writes();
       Dq dq;
       issue_dq(dq);
       turns_.pass();
@@ -98,16 +99,20 @@ class Compute {
       write_ds();
     }
     turns_.take();
-    publish_shared_writes();  // both halves of ds
+    if (!leads()) publish_shared_writes();  // both halves of ds, for both warpgroups
     Dq dq;
     issue_dq(dq);
     const bool buffer_free = shared_.share_ready[share_at_.slot()].passed(share_at_.lap());
     issue_weighted_sum(dv_, weights_, shared_.d_out[d_out_at_.slot()]);
     issue_weighted_sum(dk_, ds_, shared_.q[q_at_.slot()]);
     await_products<2>(dq);
+    if (dq_share_.exists()) shared_.ds_read.arrive_as_warp();
     meanwhile();
-    if (dq_share_.exists()) {
-      shared_.ds_read.arrive_as_warp();
+    // Each branch here delays the tensor cores, so the usual case has its own.
+    if (buffer_free & dq_share_.exists() & !dq_share_.last()) [[likely]] {
+      fill_floats(shared_.shares[share_at_.slot()], warp_, dq.x);
+      hand_over();
+    } else if (dq_share_.exists()) {
       if (!buffer_free) await_buffer();
       fill(dq.x, dq_share_, p_.call.scale);
       hand_over();

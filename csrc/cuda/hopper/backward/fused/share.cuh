@@ -18,21 +18,28 @@
 
 namespace levattn::cuda::hopper::fused {
 
+LEVATTN_INLINE float4& own_floats(ShareBuffer& buffer, int warp, int i) {
+  return buffer.x[i / 4][warp][i % 4][lane_index()];
+}
+
+LEVATTN_INLINE void fill_floats(ShareBuffer& buffer, int warp, const float* x) {
+  LEVATTN_UNROLLED(i, 8) {
+    own_floats(buffer, warp, i) = {x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+  }
+}
+
 // A warp's result overwrites the start of its own floats, and the results of all warps then lie
 // side by side as two panels of 64 rows. That leaves room for another result in the second `half`,
 // if neither needs floats.
 template <class T>
 LEVATTN_INLINE void fill_share(ShareBuffer& buffer, int warp, float* values, Share share,
                                float factor, int half) {
-  const auto place = [&](int i) -> float4& { return buffer.x[i / 4][warp][i % 4][lane_index()]; };
   if (!share.last()) {
-    LEVATTN_UNROLLED(i, 8) {
-      place(i) = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
-    }
+    fill_floats(buffer, warp, values);
   } else {
     if (!share.first()) {
       LEVATTN_UNROLLED(i, 8) {
-        const float4 sum = place(i);
+        const float4 sum = own_floats(buffer, warp, i);
         values[4 * i] += sum.x;
         values[4 * i + 1] += sum.y;
         values[4 * i + 2] += sum.z;

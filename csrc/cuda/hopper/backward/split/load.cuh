@@ -73,6 +73,8 @@ LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared, const CUtensor
                           item.template at<Pass, Variant>(step / item.heads).position,
                           item.first_head + step % item.heads};
       auto& stats = shared.stats[at.slot()];
+      // The pass over keys holds its tiles for so long that they would come late from memory.
+      if (!Pass::kOwnsQueries) prefetch_tile<TileType>(map, origin);
       Barrier& loaded = ring.claim(at);
       load_tile(tiles[at.slot()], map, origin, loaded, kWithStats ? sizeof(stats) : 0);
       if (kWithStats) load_stats(stats, p.stats, p.call.shape, origin, loaded);
