@@ -11,7 +11,7 @@ from jax import lax
 from levattn.backends import remainder
 from levattn.backends.contract import Saved
 from levattn.backends.reference.factors import Scaled, with_difference
-from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, SUM_OVER_ROWS, Tiling
+from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, Tiling
 from levattn.machines.environment import Environment
 from levattn.problem import Problem
 from levattn.problem.operands import Gradients, Operands
@@ -143,10 +143,10 @@ def backward(
             d_weights = tiles.product(ROWS_BY_KEYS, block.left, right[j])
             d_logits = tiles.drop(d_weights, i, j) * gain - block.delta[..., None]
         d_scores = tiles.through_cap(weights * d_logits, scores)
-        dv = tiles.product(SUM_OVER_ROWS, tiles.drop(weights, i, j), block.d_out)
+        dv = tiles.sum_over_rows(tiles.drop(weights, i, j), block.d_out)
         sums = sums | {
             "q": sums["q"] + tiles.product(SUM_OVER_KEYS, d_scores, tiles.k[j]),
-            "k": _add_block(sums["k"], j, tiles.product(SUM_OVER_ROWS, d_scores, block.q)),
+            "k": _add_block(sums["k"], j, tiles.sum_over_rows(d_scores, block.q)),
             "v": _add_block(sums["v"], j, dv),
         }
         if "slopes" in sums:

@@ -16,7 +16,6 @@ from levattn.problem.operands import UNBOUNDED, Operands
 # positions in a tile, and d the head or value size.
 ROWS_BY_KEYS = "bhgqd,bhkd->bhgqk"
 SUM_OVER_KEYS = "bhgqk,bhkd->bhgqd"
-SUM_OVER_ROWS = "bhgqk,bhgqd->bhkd"
 
 _BUSY_TILE = 2**24
 """Scores in a tile that keep an accelerator busy for far longer than a turn of the loop takes."""
@@ -80,14 +79,14 @@ class Tiling:
     """Tile (i, j) is [batch, kv_heads, group, queries of block i, keys of block j]."""
 
     def __init__(self, problem: Problem, machine: Environment, operands: Operands) -> None:
-        self.problem = problem
+        self.problem, self._on_accelerator = problem, machine.platform != "cpu"
         self.wide = jnp.dtype(problem.wide_dtype)
         # Tensor cores want 16 bits where they can get them. A CPU gains nothing by that.
-        self.factor = self.wide if machine.platform == "cpu" else jnp.dtype(problem.dtype)
+        self.factor = jnp.dtype(problem.dtype) if self._on_accelerator else self.wide
         lengths = problem.q_len, problem.kv_len
         self.rows, self.columns = map(Blocks.of, lengths, _largest_blocks(problem, machine))
 
-        spans = masks.within_documents(operands, unroll=machine.platform != "cpu")
+        spans = masks.within_documents(operands, unroll=self._on_accelerator)
         operands = masks.without_unseen_keys(operands, masks.key_ends(spans))
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
@@ -162,10 +161,15 @@ class Tiling:
         precision = self.problem.precision
         return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=self.wide)
 
+    def sum_over_rows(self, tile: jax.Array, rows: jax.Array) -> jax.Array:
+        """To sum over the group and the queries as two axes, XLA may transpose the tile."""
+        tile, rows = (lax.collapse(x, 2, 4) for x in (tile, rows))
+        return self.product("bhqk,bhqd->bhkd", tile, rows)
+
     def scores(self, q: Scaled, i: jax.Array, j: jax.Array) -> jax.Array:
         """Scaled, biased and capped, but not masked. `q` is block i, sliced once for its tiles."""
         problem = self.problem
-        scores = self._dots(q, self._scaled_k.block(j)) * problem.scale
+        scores = self._scaled_dots(q, self._scaled_k.block(j))
         if self.slopes is not None:
             scores -= self.slopes[..., None] * self.distances(i, j)
         if self.bias is not None:
@@ -191,6 +195,8 @@ class Tiling:
         """Which of the tile's pairs the mask allows."""
         ids = None if self._ids is None else (self._ids[0][i], self._ids[1][j])
         allowed = masks.visible((self._begins[i], self._ends[i]), self.columns.positions(j), ids)
+        if self._on_accelerator:  # or XLA may work the mask out again for each head
+            allowed = lax.optimization_barrier(allowed)
         allowed = allowed[:, None, None]
         return allowed if self._mask is None else allowed & self.tile_of(self._mask, i, j)
 
@@ -230,11 +236,12 @@ class Tiling:
         positions = self.rows.positions(i), self.columns.positions(j)
         return jnp.where(dropout.keep(self._seeds, *positions, self.problem.dropout_rate), x, 0)
 
-    def _dots(self, rows: Scaled, keys: Scaled) -> jax.Array:
+    def _scaled_dots(self, rows: Scaled, keys: Scaled) -> jax.Array:
+        scale = self.problem.scale
         if rows.gains is None or keys.gains is None:
-            return self.product(ROWS_BY_KEYS, rows.values, keys.values)
-        narrow = jnp.einsum(ROWS_BY_KEYS, rows.values, keys.values)
-        return narrow.astype(self.wide) * keys.gains[:, :, None, None] * rows.gains[..., None]
+            return self.product(ROWS_BY_KEYS, rows.values, keys.values) * scale
+        narrow = jnp.einsum(ROWS_BY_KEYS, rows.values, keys.values).astype(self.wide)
+        return narrow * keys.gains[:, :, None, None] * (rows.gains * scale)[..., None]
 
     def _group(self, x: jax.Array) -> jax.Array:
         """Splits axis 1, the query heads or 1, into (kv_heads, group)."""
