@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -55,12 +56,16 @@ def started(command: list[str], **variables: str) -> Iterator[Callable[..., str]
 
 
 def take_turns(timers: dict[str, Timer], rounds: int = 6, pause: float = 0) -> dict[str, float]:
-    """Each one's median seconds. They take turns, as speed drifts with heat and load."""
-    names = list(timers)
+    """Each one's median seconds. They take turns, as speed drifts with heat and load.
+
+    The order changes, as a GPU at its power limit is faster for a while after a frugal contender.
+    """
+    names, draw = list(timers), random.Random(0)
     counts = {name: 1 + int(SECONDS_A_ROUND / timers[name](1)) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        for name in reversed(names) if turn % 2 else names:
+        names = names[::-1] if turn % 2 else draw.sample(names, len(names))
+        for name in names:
             time.sleep(pause)
             seconds[name].append(timers[name](counts[name]))
     return {name: statistics.median(times) for name, times in seconds.items()}
