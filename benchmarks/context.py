@@ -20,8 +20,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tabulate import tabulate
 
 import levattn
+import timing
 from levattn import sharding
-from levattn.cli.bench.trial import Inputs, seconds_a_call
+from levattn.cli.bench.trial import Inputs
 from levattn.machines import detection
 from levattn.problem import Problem, arguments, masks
 from levattn.problem.operands import Operands
@@ -106,11 +107,17 @@ class Row:
         """The slowest shard's own work on the first device."""
         calls, problem = self.calls(seed), self.cut.local
         inputs = Inputs.draw(problem, 600)
-        steps = (
+        steps = [
             functools.partial(_both_passes, problem, inputs.floats, call, inputs.d_out)
             for call in jax.device_put(calls)
-        )
-        return self.cut.strategy.rounds * max(map(seconds_a_call, steps))
+        ]
+        jax.block_until_ready(steps[0]())  # compiles for all
+        return self.cut.strategy.rounds * _slowest(steps)
+
+
+def _slowest(steps: list[Callable[[], Any]]) -> float:
+    """Each one's seconds are the median of three turns, so that a dip of the clock passes by."""
+    return np.median([[timing.timer(step)(4) for step in steps] for _ in range(3)], 0).max()
 
 
 @jax.jit
