@@ -1,6 +1,8 @@
-"""Draws the chart of docs/performance.md from the results of `attention.py`. Needs matplotlib.
+"""Draws a chart of docs/performance.md from the results of `attention.py` or `training.py`.
 
 python benchmarks/chart.py docs/performance.json docs/performance.svg
+
+It needs matplotlib.
 """
 
 import json
@@ -8,6 +10,7 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 
 from workloads import WORKLOADS
 
@@ -15,13 +18,11 @@ BARS = {
     "flash": ("levattn flash", "#d1495b"),
     "fa3": ("FlashAttention-3 (best case)", "#00798c"),
     "cudnn-best": ("cuDNN (best case)", "#66a182"),
-    "stock": ("stock Levanter", "#8d96a3"),
 }
+STEPS_A_POINT = 10
 
 
-def draw(report: dict, target: Path) -> None:
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "levattn", "font.size": 9}
-    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
+def draw_rates(report: dict, axes: plt.Axes) -> None:
     workloads, width = (
         {n: w for n, w in report["workloads"].items() if n in WORKLOADS},
         0.8 / len(BARS),
@@ -32,13 +33,27 @@ def draw(report: dict, target: Path) -> None:
             for place, w in enumerate(workloads.values())
             if name in w["contenders"]
         }
-        if not rates:
-            continue
         bars = axes.bar(list(rates), list(rates.values()), width, label=label, color=colour)
         axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
-    axes.set_xticks(range(len(workloads)), [name.replace("-", "\n", 1) for name in workloads])
+    axes.set_xticks(range(len(workloads)), [name.replace("-", "\n") for name in workloads])
     axes.set_ylabel("useful TFLOP/s")
     axes.set_title(f"Forward + backward on an {report['device']} (higher is better)")
+
+
+def draw_losses(report: dict, axes: plt.Axes) -> None:
+    for variant in report["variants"]:
+        losses = variant["losses"]
+        starts = range(0, len(losses), STEPS_A_POINT)
+        means = [np.mean(losses[start : start + STEPS_A_POINT]) for start in starts]
+        axes.plot(starts, means, label=variant["name"], linewidth=1)
+    axes.set(xlabel="step", ylabel=f"training loss, mean of {STEPS_A_POINT} steps")
+    axes.set_title(f"{report['config']} on an {report['card']}")
+
+
+def draw(report: dict, target: Path) -> None:
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "levattn", "font.size": 9}
+    figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
+    (draw_losses if "variants" in report else draw_rates)(report, axes)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(target, metadata={"Date": None, "Creator": None})

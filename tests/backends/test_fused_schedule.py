@@ -25,7 +25,19 @@ def list_shares(tmp_path_factory):
     subprocess.run(
         [os.environ.get("CXX", "c++"), *options, here.with_name("fused_schedule.cc")], check=True
     )
-    return ctypes.CDLL(library).list_shares
+    compiled = ctypes.CDLL(library).list_shares
+
+    def run(visits, query_tiles, heads=1, kv_heads=1, blocks=1, keeps_sums=NONE):
+        """A row of FIELDS for each share, in the queue's order. Closes the gaps in `visits`."""
+        batch, key_tiles, _ = visits.shape
+        shape = np.int32([batch, 0, 0, heads, kv_heads, 0, 0])
+        table = np.empty((batch * heads * key_tiles * (query_tiles + 1), len(FIELDS)), np.int32)
+        tiles = query_tiles, key_tiles, visits.ctypes
+        count = compiled(shape.ctypes, *tiles, blocks, keeps_sums, table.ctypes, len(table))
+        assert count <= len(table)
+        return table[:count]
+
+    return run
 
 
 @st.composite
@@ -53,20 +65,7 @@ def test_all_work_is_done_once_and_waits_only_for_earlier_items(
 ):
     query_tiles, wanted = drawn
     (batch, key_tiles, _), heads, visits = wanted.shape, kv_heads * group, wanted.copy()
-    shape = np.int32([batch, 0, 0, heads, kv_heads, 0, 0])
-    table = np.empty((batch * heads * key_tiles * (query_tiles + 1), len(FIELDS)), np.int32)
-    count = list_shares(
-        shape.ctypes,
-        query_tiles,
-        key_tiles,
-        visits.ctypes,
-        blocks,
-        keeps_sums,
-        table.ctypes,
-        len(table),
-    )
-    assert count <= len(table)
-    table = table[:count]
+    table = list_shares(visits, query_tiles, heads, kv_heads, blocks, keeps_sums)
     shares = dict(zip(FIELDS, table[np.argsort(table[:, 1], kind="stable")].T, strict=True))
 
     steps = shares["query_tile"] >= 0
@@ -80,9 +79,27 @@ def test_all_work_is_done_once_and_waits_only_for_earlier_items(
     assert len(sums) == batch * (heads * query_tiles + kv_heads * key_tiles), (
         "every tile is written"
     )
-    place = np.arange(count) - np.repeat(starts, sizes)
+    place = np.arange(len(table)) - np.repeat(starts, sizes)
     assert (shares["rank"] == np.repeat(shares["rank"][starts], sizes) + place).all()
     assert (np.diff(shares["item"])[place[1:] > 0] > 0).all()
     assert (shares["first"] == (place == 0)).all()
     kept = keeps_sums >= np.where(steps, ALL, OF_KEYS)
     assert (shares["last"] == ((place == np.repeat(sizes, sizes) - 1) & ~kept)).all()
+
+
+def first_steps(list_shares, ends):
+    """The query tile at which each key tile starts, in a causal row with these ends of visits."""
+    visits = np.int32([[(2 * tile, end) for tile, end in enumerate(ends)]])
+    shares = dict(zip(FIELDS, list_shares(visits, int(ends[-1])).T, strict=True))
+    return shares["query_tile"][np.unique(shares["key_tile"], return_index=True)[1]]
+
+
+def test_in_documents_every_key_tile_starts_at_its_last_queries(list_shares):
+    ends = np.repeat([6, 9, 24], [2, 2, 8])
+    assert (first_steps(list_shares, ends) == ends - 1).all()
+
+
+def test_under_a_window_neighbours_start_together(list_shares):
+    ends = np.minimum(2 * np.arange(40) + 10, 80)
+    sliding = first_steps(list_shares, ends)[ends < 80]
+    assert len(set(sliding)) == len(sliding) // 5  # a query tile lies in five ranges
