@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from levattn.backends.powers import two_to
+from levattn.backends.reference.blocks import pick
 
 
 class Scaled(NamedTuple):
@@ -19,7 +20,9 @@ class Scaled(NamedTuple):
     gains: jax.Array | None = None
 
     def block(self, index: jax.Array) -> "Scaled":
-        return Scaled(self.values[index], None if self.gains is None else self.gains[index])
+        return Scaled(
+            pick(self.values, index), None if self.gains is None else pick(self.gains, index)
+        )
 
 
 def in_float16(x: jax.Array) -> Scaled:

@@ -10,6 +10,7 @@ from jax import lax
 
 from levattn.backends import remainder
 from levattn.backends.contract import Saved
+from levattn.backends.reference.blocks import add_to, pick
 from levattn.backends.reference.factors import Scaled, with_difference
 from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, Tiling
 from levattn.machines.environment import Environment
@@ -31,7 +32,7 @@ class Stats(NamedTuple):
         return jnp.exp((logits - self.shift[..., None]) - self.log_total[..., None])
 
     def block(self, i: jax.Array) -> "Stats":
-        return Stats(self.shift[i], self.log_total[i])
+        return Stats(pick(self.shift, i), pick(self.log_total, i))
 
     def sink_weights(self, sinks: jax.Array) -> jax.Array:
         return self.weights(sinks[None, ..., None])[..., 0]
@@ -72,7 +73,7 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
         peak = jnp.maximum(state.peak, logits.max(-1))
         weights = jnp.exp(logits - _finite(peak)[..., None])
         decay = jnp.exp(state.peak - _finite(peak))
-        values = weighted_sum(tiles.drop(weights, i, j), tiles.v[j])
+        values = weighted_sum(tiles.drop(weights, i, j), pick(tiles.v, j))
         return _Softmax(
             peak, state.total * decay + weights.sum(-1), state.weighted * decay[..., None] + values
         )
@@ -138,16 +139,16 @@ def backward(
         scores = tiles.scores(block.scaled_q, i, j)
         weights = block.stats.weights(jnp.where(tiles.visible(i, j), scores, -jnp.inf))
         if folds_delta:
-            d_logits = jnp.einsum(ROWS_BY_KEYS, block.left, right[j]).astype(tiles.wide)
+            d_logits = jnp.einsum(ROWS_BY_KEYS, block.left, pick(right, j)).astype(tiles.wide)
         else:
-            d_weights = tiles.product(ROWS_BY_KEYS, block.left, right[j])
+            d_weights = tiles.product(ROWS_BY_KEYS, block.left, pick(right, j))
             d_logits = tiles.drop(d_weights, i, j) * gain - block.delta[..., None]
         d_scores = tiles.through_cap(weights * d_logits, scores)
         dv = tiles.sum_over_rows(tiles.drop(weights, i, j), block.d_out)
         sums = sums | {
-            "q": sums["q"] + tiles.product(SUM_OVER_KEYS, d_scores, tiles.k[j]),
-            "k": _add_block(sums["k"], j, tiles.sum_over_rows(d_scores, block.q)),
-            "v": _add_block(sums["v"], j, dv),
+            "q": sums["q"] + tiles.product(SUM_OVER_KEYS, d_scores, pick(tiles.k, j)),
+            "k": add_to(sums["k"], j, tiles.sum_over_rows(d_scores, block.q)),
+            "v": add_to(sums["v"], j, dv),
         }
         if "slopes" in sums:
             sums["slopes"] -= (d_scores * tiles.distances(i, j)).sum((0, 3, 4))[None, ..., None]
@@ -159,9 +160,11 @@ def backward(
             sums["bias"] = lax.dynamic_update_slice(sums["bias"], added, corner)
         return sums
 
+    blocks = _Block(tiles.q, scaled_q, d_out, left, delta, stats._replace(out_rest=None))
+
     def query_block(sums: Gradients, i: jax.Array) -> tuple[Gradients, jax.Array]:
         start = sums | {"q": tiles.zeros(tiles.q.shape[1:])}
-        block = _Block(tiles.q[i], scaled_q.block(i), d_out[i], left[i], delta[i], stats.block(i))
+        block = jax.tree.map(lambda x: pick(x, i), blocks)
         sums = tiles.fold_keys(i, functools.partial(add_tile, block, i), start)
         dq = sums.pop("q")
         return sums, (dq * problem.scale).astype(problem.dtype)
@@ -182,8 +185,3 @@ def backward(
     if tiles.sinks is not None:
         found["sinks"] = -(stats.sink_weights(tiles.sinks) * delta).sum((0, 1, 4)).reshape(-1)
     return found
-
-
-def _add_block(blocks: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:
-    """In place, where `at[].add` would be a scatter."""
-    return lax.dynamic_update_index_in_dim(blocks, blocks[index] + x, index, 0)

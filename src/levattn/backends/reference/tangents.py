@@ -14,6 +14,7 @@ from jax import lax
 from levattn.backends.contract import Saved
 from levattn.backends.lasting_rule import with_rule
 from levattn.backends.reference import passes
+from levattn.backends.reference.blocks import pick
 from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, Tiling
 from levattn.machines.environment import Environment
 from levattn.problem import Problem
@@ -59,14 +60,15 @@ def _tangents(
         scores = tiles.scores(tiles.scaled_q.block(i), i, j)
         weights = stats.block(i).weights(jnp.where(tiles.visible(i, j), scores, -jnp.inf))
         d_scores = problem.scale * (
-            product(ROWS_BY_KEYS, dq, tiles.k[j]) + product(ROWS_BY_KEYS, tiles.q[i], dk)
+            product(ROWS_BY_KEYS, dq, pick(tiles.k, j))
+            + product(ROWS_BY_KEYS, pick(tiles.q, i), dk)
         )
         if moves.slopes is not None:
             d_scores -= tiles.per_head(moves.slopes)[..., None] * tiles.distances(i, j)
         if d_bias is not None:
             d_scores += tiles.tile_of(d_bias, i, j)
         d_weights = weights * tiles.through_cap(d_scores, scores)
-        weighted = product(SUM_OVER_KEYS, tiles.drop(d_weights, i, j), tiles.v[j])
+        weighted = product(SUM_OVER_KEYS, tiles.drop(d_weights, i, j), pick(tiles.v, j))
         weighted += product(SUM_OVER_KEYS, tiles.drop(weights, i, j), dv)
         return _Change(so_far.weighted + weighted, so_far.lse + d_weights.sum(-1))
 

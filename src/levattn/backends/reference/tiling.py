@@ -1,12 +1,12 @@
 """A call's operands cut into blocks of queries and keys, and the logits of a tile."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from levattn.backends.reference.blocks import Blocks, pick
 from levattn.backends.reference.factors import Scaled, in_float16
 from levattn.machines.environment import Environment
 from levattn.problem import Problem, dropout, masks
@@ -20,35 +20,6 @@ SUM_OVER_KEYS = "bhgqk,bhkd->bhgqd"
 _BUSY_TILE = 2**24
 """Scores in a tile that keep an accelerator busy for far longer than a turn of the loop takes."""
 _LARGEST_TILE = 2**30
-
-
-@dataclass(frozen=True)
-class Blocks:
-    count: int
-    size: int
-
-    @staticmethod
-    def of(length: int, most: int) -> "Blocks":
-        count = -(-length // most)
-        return Blocks(count, length if count == 1 else -(-length // (128 * count)) * 128)
-
-    def pad(self, x: jax.Array, axis: int, mode: str = "constant") -> jax.Array:
-        widths = [(0, 0)] * x.ndim
-        widths[axis] = (0, self.count * self.size - x.shape[axis])
-        return jnp.pad(x, widths, mode)
-
-    def split(self, x: jax.Array, axis: int, mode: str = "constant") -> jax.Array:
-        """Cuts `axis` into blocks, and moves the block's index to the front."""
-        x = self.pad(x, axis, mode)
-        return jnp.moveaxis(
-            x.reshape(*x.shape[:axis], self.count, self.size, *x.shape[axis + 1 :]), axis, 0
-        )
-
-    def positions(self, index: jax.Array) -> jax.Array:
-        return index * self.size + jnp.arange(self.size, dtype=jnp.int32)
-
-    def indices(self) -> jax.Array:
-        return jnp.arange(self.count, dtype=jnp.int32)
 
 
 def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
@@ -193,8 +164,10 @@ class Tiling:
 
     def visible(self, i: jax.Array, j: jax.Array) -> jax.Array:
         """Which of the tile's pairs the mask allows."""
-        ids = None if self._ids is None else (self._ids[0][i], self._ids[1][j])
-        allowed = masks.visible((self._begins[i], self._ends[i]), self.columns.positions(j), ids)
+        ids = None if self._ids is None else (pick(self._ids[0], i), pick(self._ids[1], j))
+        allowed = masks.visible(
+            (pick(self._begins, i), pick(self._ends, i)), self.columns.positions(j), ids
+        )
         if self._on_accelerator:  # or XLA may work the mask out again for each head
             allowed = lax.optimization_barrier(allowed)
         allowed = allowed[:, None, None]
@@ -202,13 +175,13 @@ class Tiling:
 
     def occupied(self, i: jax.Array) -> jax.Array:
         """For each block of keys: False only if no example has a visible pair in that tile."""
-        begins, ends = self._begins[i], self._ends[i]
+        begins, ends = pick(self._begins, i), pick(self._ends, i)
         first = jnp.where(begins < ends, begins, UNBOUNDED).min(1, keepdims=True)
         after = jnp.where(begins < ends, ends, 0).max(1, keepdims=True)
         starts = self.columns.indices()[None] * self.columns.size
         possible = (first < starts + self.columns.size) & (starts < after)
         if self._ids is not None:
-            q_ids, (least, most) = self._ids[0][i], self._key_id_ranges
+            q_ids, (least, most) = pick(self._ids[0], i), self._key_id_ranges
             possible &= (q_ids.min(1)[:, None] <= most) & (least <= q_ids.max(1)[:, None])
         if self._mask is not None:
             rows = self._mask
@@ -227,7 +200,7 @@ class Tiling:
         occupied = self.occupied(i)
         blocks = jnp.argsort(~occupied, stable=True, dtype=jnp.int32)
         count = occupied.sum(dtype=jnp.int32)
-        return lax.fori_loop(0 * count, count, lambda n, state: step(blocks[n], state), start)
+        return lax.fori_loop(0 * count, count, lambda n, state: step(pick(blocks, n), state), start)
 
     def drop(self, x: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         """Zeroes the elements of the tile that dropout drops."""
