@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import runpy
+import sys
 import tempfile
 from pathlib import Path
 
@@ -82,6 +84,13 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_unconfigure():
     _marin_prefix.cleanup()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_parsers():
+    """For each field of each parser, draccus reads the class's source to find the help."""
+    if docstring := sys.modules.get("draccus.wrappers.docstring"):
+        docstring.get_attribute_docstring = functools.cache(docstring.get_attribute_docstring)
 
 
 @pytest.fixture(autouse=True)

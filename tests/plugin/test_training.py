@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,13 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 STEPS, KEPT_STEP = 6, 2
 SAME_LOSS = 2e-5
 """Relative. The runs are in float32, and differ only in the order of their sums."""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_corpus():
+    """Each run tokenises all of it, and reads 3,000 bytes."""
+    with mock.patch.object(corpus, "_SIZE", 50_000):
+        yield
 
 
 def shrunk(name, **trainer):
