@@ -31,6 +31,7 @@ from support.cases import (
     checker_of,
     drawn,
     normal,
+    passes_of,
     patches,
     problem_of,
     quick_jit,
@@ -77,7 +78,7 @@ def changed(call, positions, *names):
 def test_matches_the_oracle(backend, name):
     call, d_out = drawn(name)
     if not declines(backend, call):
-        checker_of(name)(both_passes(backend, call)(call, d_out))
+        checker_of(name)(passes_of(backend, name)(call, d_out))
 
 
 @pytest.mark.parametrize(
@@ -119,19 +120,28 @@ def test_huge_equal_logits_give_the_running_mean(backend, element, size):
     np.testing.assert_allclose(np.asarray(out, "f4"), mean, atol=2e-2)
 
 
+@functools.cache
+def peaked_row(name):
+    """A call, a cotangent, the exact results and those of standard fused attention."""
+    floats, d_out = peaked.draw(name, 1024, jnp.bfloat16)
+    floats, d_out = {n: x[:, :, : x.shape[2] // 2] for n, x in floats.items()}, d_out[:, :, :4]
+    exact = oracle.evaluate(d_out, **{n: x.astype("f4") for n, x in floats.items()}, causal=True)
+    return floats | {"causal": True}, d_out, exact, standard_fused.run(**floats, d_out=d_out)
+
+
+@functools.cache
+def peaked_passes(backend):
+    """The rows differ only in their values."""
+    return both_passes(backend, peaked_row(next(iter(peaked.CHANGES)))[0])
+
+
 @pytest.mark.parametrize("name", peaked.CHANGES)
 def test_peaked_rows_err_no_more_than_in_standard_fused_attention(backend, name):
     if backend != "flash" and jax.default_backend() == "gpu":
         pytest.skip("cuDNN also rounds each head's dk and dv, and the reference its scores")
-    floats, d_out = peaked.draw(name, 1024, jnp.bfloat16)
-    floats, d_out = {n: x[:, :, : x.shape[2] // 2] for n, x in floats.items()}, d_out[:, :, :4]
-    call = floats | {"causal": True}
-    got, standard = (
-        both_passes(backend, call)(call, d_out),
-        standard_fused.run(**floats, d_out=d_out),
-    )
-    wide = {n: x.astype("f4") for n, x in floats.items()}
-    for array, exact in oracle.evaluate(d_out, **wide, causal=True).items():
+    call, d_out, expected, standard = peaked_row(name)
+    got = peaked_passes(backend)(call, d_out)
+    for array, exact in expected.items():
         ours, theirs = (np.linalg.norm(x[array].astype("f4") - exact) for x in (got, standard))
         assert ours <= 1.1 * theirs, array
 
@@ -400,19 +410,22 @@ def dq_norm(attend, q, d_out):
     return jnp.square(jax.vjp(attend, q)[1](d_out)[0].astype("f4")).sum()
 
 
+@functools.cache
+def jaxs_own_derivative(kind):
+    call, d_out = case(batch=1, length=64, dtype="float16").draw()
+    q, k, v = (call[name].astype("f4") for name in "qkv")
+    attend = functools.partial(jax.nn.dot_product_attention, key=k, value=v, is_causal=True)
+    return call, d_out, quick_jit(DERIVATIVES[kind](attend))(q, d_out.astype("f4"))
+
+
 @pytest.mark.parametrize("kind", DERIVATIVES)
 def test_other_derivatives_agree_with_jaxs_own_attention(backend, kind):
-    call, d_out = case(batch=1, length=64, dtype="float16").draw()
-    k, v = call["k"], call["v"]
+    call, d_out, expected = jaxs_own_derivative(kind)
 
     def ours(q):
-        return levattn.attention(q, k, v, causal=True, backend=backend)
-
-    def theirs(q):
-        return jax.nn.dot_product_attention(q, k.astype("f4"), v.astype("f4"), is_causal=True)
+        return levattn.attention(q, call["k"], call["v"], causal=True, backend=backend)
 
     got = quick_jit(DERIVATIVES[kind](ours))(call["q"], d_out)
-    expected = quick_jit(DERIVATIVES[kind](theirs))(call["q"].astype("f4"), d_out.astype("f4"))
     assert np.linalg.norm(got - expected) < 2**-8 * np.linalg.norm(expected)
 
 

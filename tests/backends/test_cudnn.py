@@ -8,7 +8,6 @@ import pytest
 
 import levattn
 from levattn import machines
-from levattn.backends.cudnn import passes
 from levattn.backends.runner import Runner
 from levattn.machines import detection
 from levattn.selection import probe
@@ -27,21 +26,11 @@ def backend(monkeypatch):
     return "cudnn"
 
 
-def test_the_probe_accepts_a_working_backend(backend):
-    assert (
-        probe._run_once.__wrapped__(Runner(levattn.AttentionBackend(backend), detection.current()))
-        is None
-    )
-
-
-def test_the_probe_runs_the_graph_with_a_mask_and_the_one_without(backend, monkeypatch):
-    graphs, forward = set(), passes._forward
-    monkeypatch.setattr(
-        passes, "_forward", lambda graph, *x: graphs.add(graph) or forward(graph, *x)
-    )
-    jax.clear_caches()
-    probe._run_once.__wrapped__(Runner(levattn.AttentionBackend(backend), detection.current()))
-    assert {graph.dense for graph in graphs} == {False, True}
+def test_the_probe_accepts_the_graph_with_a_mask_and_the_one_without(backend):
+    cudnn_double.had_a_mask.clear()
+    runner = Runner(levattn.AttentionBackend(backend), detection.current())
+    assert probe._run_once.__wrapped__(runner) is None
+    assert cudnn_double.had_a_mask == {False, True}
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ from support.cases import (
     documents,
     drawn,
     normal,
+    passes_of,
     random_case,
     runs,
 )
@@ -56,15 +57,16 @@ def every_build():
     module.use_cpu_instruction_set(os.environ.get("LEVATTN_CPU_KERNEL", ""))
 
 
-def assert_every_build_matches(every_build, call, d_out, check=None):
-    check = check or checker(call, d_out)
+def assert_every_build_matches(every_build, call, d_out):
+    check = checker(call, d_out)
     for got in every_build(both_passes("flash", call), call, d_out):
         check(got)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_build_conforms(every_build, name):
-    assert_every_build_matches(every_build, *drawn(name), checker_of(name))
+    for got in every_build(passes_of("flash", name), *drawn(name)):
+        checker_of(name)(got)
 
 
 @settings(

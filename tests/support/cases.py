@@ -180,6 +180,12 @@ def checker_of(name):
     return checker(*drawn(name))
 
 
+@functools.cache
+def passes_of(backend, name):
+    """The CPU kernel's builds all run the program that the conformance suite compiled."""
+    return both_passes(backend, drawn(name)[0])
+
+
 PACKED = documents(2, 200, 30)
 LONG_PACKED = documents(2, 700, 120)
 SINKS = 2 * normal(4)

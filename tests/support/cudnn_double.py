@@ -11,6 +11,9 @@ import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
 
+had_a_mask = set()
+"""For the calls that have run: True, False or both."""
+
 
 @functools.cache
 def install():
@@ -29,6 +32,7 @@ def _call(primitive, function, *operands, **parameters):
     results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
 
     def compute(*arrays):
+        had_a_mask.add(parameters["variadic_args"][0])
         arrays = [np.asarray(x).astype(np.float32) for x in arrays]
         arrays[1:3] = [np.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in arrays[1:3]]
         values = function(*arrays, dtype=q.dtype, kv_heads=k.shape[2], **parameters)
