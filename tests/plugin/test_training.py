@@ -180,10 +180,11 @@ def run(request, tmp_path_factory):
 def test_only_a_crash_after_the_end_is_forgiven():
     crash = ["Fatal Python error: Aborted", "Thread 0x1 (most recent call first):"]
     gone, running = "  <no Python frame>", '  File "trainer.py", line 1 in train'
-    assert Log([*crash, gone]).crashed_on_exit()
-    assert not Log([*crash, gone, running]).crashed_on_exit()
-    assert not Log(["Traceback (most recent call last):", *crash, gone]).crashed_on_exit()
-    assert not Log(["killed"]).crashed_on_exit()
+    assert Log([*crash, gone], finished=True).crashed_on_exit()
+    assert Log(crash[:1], finished=True).crashed_on_exit()
+    assert not Log(crash[:1]).crashed_on_exit()
+    for lines in ([*crash, gone, running], ["Traceback (most recent call last):", *crash], []):
+        assert not Log(lines, finished=True).crashed_on_exit()
 
 
 def test_one_device_learns_and_reports(run):
@@ -194,6 +195,7 @@ def test_one_device_learns_and_reports(run):
     assert done.log.summary["attention/backend"] == "flash"
     assert done.log.summary["attention/decisions"] == decision
     assert done.log.hyperparameters["attention_backend"] == "auto"
+    assert done.log.finished
 
 
 def test_tensor_parallel_equals_one_device(run):

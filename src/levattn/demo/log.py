@@ -23,6 +23,8 @@ class Log:
     """Those that are not tracker records."""
     summary: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, Any] = field(default_factory=dict)
+    finished: bool = False
+    """Whether the tracker was closed, which is the last thing that `train_lm` does."""
 
     def read(self, output: Iterable[str]) -> Iterator[Step]:
         """Each step, as soon as its records have come."""
@@ -34,6 +36,8 @@ class Log:
                 self.summary |= metrics
             elif record["event"] == "hparams":
                 self.hyperparameters |= record["hparams"]
+            elif record["event"] == "finish":
+                self.finished = True
             elif "train/loss" in metrics:
                 losses[number] = metrics["train/loss"]
             elif "throughput/duration" in metrics and number > last:  # the last is logged twice
@@ -57,10 +61,11 @@ class Log:
 
         Levanter never stops its data loader's thread. After a short run that thread is still
         prefetching, and can abort the interpreter as it shuts down, with or without levattn.
+        Python then prints empty stacks, or none at all.
         """
-        before, _, stacks = "\n".join(self.lines).partition("Fatal Python error")
+        before, crashed, stacks = "\n".join(self.lines).partition("Fatal Python error")
         raised = "Traceback (most recent call last)" in before
-        return not raised and "<no Python frame>" in stacks and 'File "' not in stacks
+        return self.finished and bool(crashed) and not raised and 'File "' not in stacks
 
     def _records(self, output: Iterable[str]) -> Iterator[Any]:
         for line in output:
