@@ -2,14 +2,18 @@
 
     python benchmarks/attention.py --json results.json
 
-flash-attn3-jax and stock Levanter are timed if they are installed.
+flash-attn3-jax and stock Levanter are timed if they are installed. PyTorch's FlashAttention-2 and
+flex attention are timed if `--contenders` names them, as `fa2` and `flex`.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import logging
 import math
+import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,6 +29,7 @@ from contenders import CONTENDERS
 from workloads import OTHER_CALLS, WORKLOADS, Workload
 
 ALL = WORKLOADS | OTHER_CALLS
+PYTORCH_PEERS = ("fa2", "flex")
 
 
 @jax.jit
@@ -44,22 +49,27 @@ def fits(run: Any) -> bool:
     return run.memory_analysis().temp_size_in_bytes < limit
 
 
-def measure(runs: dict[str, Any], drawn: Any) -> dict[str, dict[str, float]]:
+def measure(
+    runs: dict[str, Any], drawn: Any, elsewhere: dict[str, timing.Timer]
+) -> dict[str, dict[str, float]]:
+    """The contenders in other processes draw their own inputs, so they have only a time."""
     runs = {name: run for name, run in runs.items() if fits(run)}
     calls = {n: functools.partial(run, *contenders.prepare(n, *drawn)) for n, run in runs.items()}
     first = next(contenders.layout(name, call()) for name, call in calls.items())
-    distances = {
-        n: float(difference(first, contenders.layout(n, call()))) for n, call in calls.items()
-    }
-    seconds = timing.take_turns({name: timing.timer(call) for name, call in calls.items()})
-    return {
+    facts = {
         name: {
-            "difference": distances[name],
-            "scratch_mib": run.memory_analysis().temp_size_in_bytes / 2**20,
-            "ms": 1000 * seconds[name],
+            "difference": float(difference(first, contenders.layout(name, call()))),
+            "scratch_mib": runs[name].memory_analysis().temp_size_in_bytes / 2**20,
         }
-        for name, run in runs.items()
+        for name, call in calls.items()
     }
+    seconds = timing.take_turns({n: timing.timer(call) for n, call in calls.items()} | elsewhere)
+    return {name: facts.get(name, {}) | {"ms": 1000 * time} for name, time in seconds.items()}
+
+
+def describe(name: str, result: dict[str, float]) -> str:
+    distance = f" ({result['difference']:.0e})" if "difference" in result else ""
+    return f"{name} {result['ms']:.2f}{distance}"
 
 
 def start_compiling(w: Workload, names: list[str], pool: ThreadPoolExecutor) -> dict[str, Any]:
@@ -74,30 +84,46 @@ def start_compiling(w: Workload, names: list[str], pool: ThreadPoolExecutor) -> 
     return futures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--workloads", nargs="+", choices=ALL, default=list(ALL))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--json", type=Path, help="write the results here too")
-    options = parser.parse_args()
-    logging.getLogger("levattn").setLevel(logging.ERROR)
-
+def compare(options: argparse.Namespace, peers: dict[str, Callable[..., str]]) -> None:
+    own = [name for name in options.contenders if name not in peers]
     with ThreadPoolExecutor() as pool:
         draws = {
             n: pool.submit(jax.jit(functools.partial(inputs.draw, ALL[n])).lower().compile)
             for n in options.workloads
         }
-        runs = {n: start_compiling(ALL[n], options.contenders, pool) for n in draws}
+        runs = {n: start_compiling(ALL[n], own, pool) for n in draws}
+    taken = {peer: ask().split() for peer, ask in peers.items()}
 
     report: dict[str, Any] = {"device": jax.devices()[0].device_kind, "workloads": {}}
     print(f"{report['device']}: ms for forward + backward (distance from the first's results)")
     for name, futures in runs.items():
-        results = measure({n: f.result() for n, f in futures.items()}, draws[name].result()())
+        elsewhere = {p: timing.asked(ask, name) for p, ask in peers.items() if name in taken[p]}
+        compiled = {n: future.result() for n, future in futures.items()}
+        results = measure(compiled, draws[name].result()(), elsewhere)
         report["workloads"][name] = {"flops": ALL[name].flops(), "contenders": results}
-        cells = (f"{n} {r['ms']:.2f} ({r['difference']:.0e})" for n, r in results.items())
-        print(f"{name:<22}{'  '.join(cells)}", flush=True)
+        print(f"{name:<22}{'  '.join(describe(*result) for result in results.items())}", flush=True)
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workloads", nargs="+", choices=ALL, default=list(ALL))
+    parser.add_argument(
+        "--contenders", nargs="+", choices=[*CONTENDERS, *PYTORCH_PEERS], default=list(CONTENDERS)
+    )
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    options = parser.parse_args()
+    logging.getLogger("levattn").setLevel(logging.ERROR)
+
+    server = [sys.executable, str(Path(__file__).with_name("pytorch_peers.py"))]
+    with contextlib.ExitStack() as stack:
+        peers = {
+            name: stack.enter_context(timing.started([*server, name, *options.workloads]))
+            for name in options.contenders
+            if name in PYTORCH_PEERS
+        }
+        compare(options, peers)
 
 
 if __name__ == "__main__":

@@ -85,10 +85,7 @@ def main() -> None:
     ):
         print(f"this:  {this()}\nother: {other()}\nms for forward + backward")
         for name in options.workloads:
-            timers = {
-                build: lambda count, ask=ask, name=name: float(ask(name, count))
-                for build, ask in {"this": this, "other": other}.items()
-            }
+            timers = {"this": timing.asked(this, name), "other": timing.asked(other, name)}
             ours, theirs = (1000 * s for s in timing.take_turns(timers, options.rounds).values())
             change = ours / theirs - 1
             print(f"{name:<22}this {ours:.3f}  other {theirs:.3f}  {change:+.1%}", flush=True)

@@ -58,10 +58,6 @@ def stock(w: Workload) -> Attend | None:
     return attend
 
 
-def _is_plain(w: Workload) -> bool:
-    return not (w.soft_cap or w.sinks or w.prefixes or w.alibi or w.dtype == "float32")
-
-
 def cudnn_best_case(w: Workload) -> Attend | None:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
@@ -72,7 +68,7 @@ def cudnn_best_case(w: Workload) -> Attend | None:
             scale=w.size**-0.5,
             mask_type=MaskType.CAUSAL,
         )
-    if not _is_plain(w):
+    if not w.is_plain():
         return None
     options: dict[str, Any] = {"mask_type": MaskType.CAUSAL}
     if w.document_median:
@@ -92,7 +88,7 @@ def cudnn_best_case(w: Workload) -> Attend | None:
 
 
 def flash_attention_3(w: Workload) -> Attend | None:
-    if not _is_plain(w) or w.size != 128 or not importlib.util.find_spec("flash_attn3_jax"):
+    if not w.is_plain() or w.size != 128 or not importlib.util.find_spec("flash_attn3_jax"):
         return None
     from flash_attn3_jax import flash_mha, flash_mha_varlen
 

@@ -55,6 +55,11 @@ def started(command: list[str], **variables: str) -> Iterator[Callable[..., str]
         yield ask
 
 
+def asked(ask: Callable[..., str], workload: str) -> Timer:
+    """For a process that answers `WORKLOAD COUNT` with the seconds of a call."""
+    return lambda count: float(ask(workload, count))
+
+
 def take_turns(timers: dict[str, Timer], rounds: int = 6, pause: float = 0) -> dict[str, float]:
     """Each one's median seconds. They take turns, as speed drifts with heat and load.
 

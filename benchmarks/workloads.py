@@ -25,6 +25,11 @@ class Workload:
     alibi: str | None = None
     """As "slopes", or as a dense float32 "bias" that the batch shares. It has no gradient."""
 
+    def is_plain(self) -> bool:
+        """It needs no more than the fused libraries have: 16 bits, documents and a window."""
+        extras = self.soft_cap or self.sinks or self.prefixes or self.alibi
+        return not extras and self.dtype != "float32"
+
     def document_starts(self) -> np.ndarray:
         """bool [batch, length]. One stream of documents is cut into rows."""
         starts = np.zeros(self.batch * self.length, bool)
