@@ -13,10 +13,12 @@ namespace levattn::cuda::ampere {
 // The least that any of these GPUs gives a block: sm_86, sm_89 and sm_120.
 inline constexpr int kMaxSharedBytes = 99 * 1024;
 
+// On sm_90 the address comes from a special register. Without the shuffle ptxas reads that again
+// inside the loops, where it queues behind `ldmatrix`.
 template <class Shared>
 LEVATTN_INLINE Shared& shared_memory() {
   extern __shared__ __align__(1024) unsigned char memory[];
-  return *reinterpret_cast<Shared*>(memory);
+  return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
 }
 
 template <class Shared, class Params>

@@ -69,7 +69,12 @@ class Block {
                             PackedFragment<T, kKeys>& weights) {
     const Call& call = p_.call;
     const RowMask mask = rows_.mask(m, tile);
-    rows_.logits_of(call, p_.scale, m, mask, tile).compute(scores);
+    // A dense mask or a bias is loaded all at once, and size 128 has registers for only half.
+    constexpr int kPart = Variant::kGeneral && Tiles::kHeadSize == 128 ? kKeys / 2 : kKeys;
+    for_each_index<kKeys / kPart>([&](auto i) {
+      const Stop part{tile.position + i * kPart, tile.partial};
+      rows_.logits_of(call, p_.scale, m, mask, part).compute(scores.template part<kPart>(i));
+    });
     float correction[2];
     softmax_[m].extend(scores, p_.scale, weights, correction);
     out_[m].scale_rows(correction);  // even by 1: a branch costs more, and a register

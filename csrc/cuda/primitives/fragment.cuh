@@ -49,6 +49,11 @@ struct Fragment {
   // The 32 registers that hold 64 columns.
   LEVATTN_INLINE float* panel(int index) { return x + 32 * index; }
 
+  template <int kPartWidth>
+  LEVATTN_INLINE Fragment<kPartWidth>& part(int index) {
+    return reinterpret_cast<Fragment<kPartWidth>*>(x)[index];
+  }
+
   LEVATTN_INLINE void clear() { LEVATTN_UNROLLED(i, kSize) x[i] = 0.f; }
   LEVATTN_INLINE void scale_rows(const float (&factor)[2]) {
     LEVATTN_UNROLLED(i, kSize) x[i] *= factor[i / 2 % 2];
