@@ -103,3 +103,12 @@ def test_under_a_window_neighbours_start_together(list_shares):
     ends = np.minimum(2 * np.arange(40) + 10, 80)
     sliding = first_steps(list_shares, ends)[ends < 80]
     assert len(set(sliding)) == len(sliding) // 5  # a query tile lies in five ranges
+
+
+def test_on_a_long_row_only_the_last_items_are_cut_to_one_head(list_shares):
+    begins = 2 * np.arange(512)
+    visits = np.stack([begins, np.minimum(begins + 22, 1024)], -1).astype(np.int32)[None]
+    shares = dict(zip(FIELDS, list_shares(visits, 1024, 20, 5, blocks=132).T, strict=True))
+    steps = np.bincount(shares["item"][shares["query_tile"] >= 0])
+    last_long = np.flatnonzero(steps > 22)[-1]
+    assert 132 * 88 / 4 < steps[last_long + 1 :].sum() < 132 * 88

@@ -20,6 +20,7 @@ struct Phase {
 
 struct Schedule {
   Phase bulk, tail;
+  int uncut_tiles;  // the tail's first key tiles, which have as few parts as the bulk
   bool head_by_head;
 
   static LEVATTN_PORTABLE Schedule of(const Shape& shape, const Workspace& work, int blocks) {
@@ -34,21 +35,31 @@ struct Schedule {
     int parts = 1;
     while (parts < group && (group % parts || mean_steps > kMostSteps * parts)) ++parts;
 
-    // The last key heads go one head at a time, so that no long item starts just before the end.
-    // There are enough of them to keep the other blocks busy while the last long item runs.
-    const float key_head_steps = mean_steps * work.key_tiles;
-    const int tail = fminf(key_heads, ceilf(blocks * long_steps / parts / key_head_steps));
-
     // Taking turns between key heads spaces neighbours about this many steps apart, so that a share
     // seldom has to wait for the one before it.
     constexpr float kLagSteps = 2;
     const auto width = [&](int cut, int count) -> int {
       return fmaxf(1.f, fminf(count, rintf(kLagSteps * blocks * cut / mean_steps)));
     };
+    const auto phase = [&](int first, int count, int cut) {
+      return Phase{first, count, cut, width(cut, count * cut)};
+    };
     const bool few = long_steps <= kFewTiles * group;
-    if (parts == group) return {{0, key_heads, parts, width(parts, key_heads * parts)}, {}, few};
-    return {{0, key_heads - tail, parts, width(parts, (key_heads - tail) * parts)},
-            {key_heads - tail, tail, group, width(group, tail * group)},
+    if (parts == group) return {phase(0, key_heads, parts), {}, 0, few};
+
+    // The last key heads go one head at a time, so that no long item starts just before the end.
+    // There are enough of them to keep the other blocks busy while the last long item runs.
+    const float needed = blocks * long_steps / parts / (mean_steps * work.key_tiles);
+    int tail = fminf(key_heads, ceilf(needed)), uncut_tiles = 0;
+    // On long rows one key head is far more than enough, and short items cost more. So the tail
+    // takes the heads that are left over from whole sections, and cuts only their last key tiles.
+    // On average the other blocks are half way through an item then.
+    constexpr float kLittle = 0.6f;
+    if (needed < kLittle) {
+      tail += (key_heads - tail) % width(parts, key_heads);
+      uncut_tiles = work.key_tiles * (1.f - needed / 2 / tail);
+    }
+    return {phase(0, key_heads - tail, parts), phase(key_heads - tail, tail, group), uncut_tiles,
             few};
   }
 
@@ -56,12 +67,23 @@ struct Schedule {
   template <bool kGeneral>
   LEVATTN_PORTABLE Item item(const Shape& shape, const Workspace& work, int index) const {
     const int key_tiles = work.key_tiles, bulk_items = bulk.key_heads * bulk.parts * key_tiles;
-    const Phase phase = index < bulk_items ? bulk : tail;
-    if (index >= bulk_items) index -= bulk_items;
-    const SectionOrder order{phase.key_heads * phase.parts, key_tiles, phase.width};
+    const int uncut_sets = tail.key_heads * bulk.parts, uncut_items = uncut_sets * uncut_tiles;
+    Phase phase = bulk;
+    Span tiles{0, key_tiles};
+    if (index >= bulk_items + uncut_items) {
+      index -= bulk_items + uncut_items;
+      phase = tail;
+      tiles.begin = uncut_tiles;
+    } else if (index >= bulk_items) {
+      index -= bulk_items;
+      phase = {tail.first_key_head, tail.key_heads, bulk.parts, uncut_sets};
+      tiles.end = uncut_tiles;
+    }
+    const SectionOrder order{phase.key_heads * phase.parts, tiles.end - tiles.begin, phase.width};
     if (index >= order.count()) return {};
 
-    const auto [head_set, n] = order.item(index);
+    const auto [head_set, tile] = order.item(index);
+    const int n = tiles.begin + tile;
     const int key_head = phase.first_key_head + head_set % phase.key_heads;
     Item item{};
     item.batch = key_head / shape.kv_heads;
