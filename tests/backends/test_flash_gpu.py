@@ -40,6 +40,9 @@ LARGE = {
     "many-heads-64": case(batch=3, length=2100, heads=96, kv_heads=24, segment_ids=_IDS),
     "many-rows-128": case(batch=64, length=150, heads=32, kv_heads=16, size=128),
     "capped-256": case(batch=3, length=2100, heads=8, size=256, soft_cap=20.0, segment_ids=_IDS),
+    "latent-192": case(batch=3, length=2100, heads=5, kv_heads=5, size=192, value_size=128),
+    # So long that Hopper's backward cuts the group only for the last key tiles.
+    "long-window-64": case(batch=1, length=33000, heads=4, kv_heads=2, window=300),
     "sparse-mask": case(
         batch=3,
         length=2100,

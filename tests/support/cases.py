@@ -256,6 +256,9 @@ CASES = {
     **{f"size-{n}": case(size=n, segment_ids=PACKED) for n in (20, 80, 96)},
     "size-256": case(length=700, size=256, segment_ids=LONG_PACKED),
     "size-192-value-128": case(length=333, size=192, value_size=128),
+    "size-136-value-200-group-3": case(
+        length=257, heads=6, size=136, value_size=200, return_lse=True, precise_gradients=True
+    ),
     "size-32-value-72": case(size=32, value_size=72),
     "size-320": case(length=70, size=320),
     "window": case(length=700, size=128, window=200),
@@ -317,6 +320,7 @@ CASES = {
         for size in (64, 128, 192, 256)
     },
     "mask-patches-per-head": case(length=450, size=128, mask=patches(4, 450, 450, size=150)),
+    "mask-patches-per-head-256": case(length=300, size=256, mask=patches(4, 300, 300, size=150)),
     "everything-precise": case(
         segment_ids=PACKED, precise_gradients=True, return_lse=True, **_EVERYTHING
     ),

@@ -158,7 +158,7 @@ class Block {
       gradient.compute(s[0], dp[0], [&] { dots<T>(dp, values_, shared_.d_out[slot]); });
       ds[0].pack(dp[0].x);
     } else {
-      gradient.compute_weights(s[0], [](const auto&) {});
+      gradient.compute_weights(s[0]);
     }
     if constexpr (Tiles::kDv) {
       weights[0].pack(s[0].x);

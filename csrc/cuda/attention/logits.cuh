@@ -47,9 +47,11 @@ struct Logits {
   const Stop tile;
   const Locate locate;  // gives the Place
 
-  // All but the mask. With a soft cap it leaves the tanh, from which backward takes the slope.
+  LEVATTN_INLINE bool capped() const { return Variant::kExtras && scale.capped; }
+
+  // All that comes before the soft cap.
   template <int kWidth>
-  LEVATTN_INLINE void shape(Fragment<kWidth>& s) const {
+  LEVATTN_INLINE void add_terms(Fragment<kWidth>& s) const {
     if constexpr (Variant::kGeneral) {
       if (scale.explicit_scale) {
         const auto place = locate();
@@ -58,20 +60,31 @@ struct Logits {
         if (call.bias.data) add_bias(s, place);
       }
     }
-    if (Variant::kExtras && scale.capped) scale.cap(s);
   }
 
-  // Sets the hidden scores to -infinity.
+  // All but the mask. With a soft cap it leaves the tanh, from which backward takes the slope.
   template <int kWidth>
-  LEVATTN_INLINE void hide(Fragment<kWidth>& s) const {
-    mask.apply(s, call, tile.position, locate);
+  LEVATTN_INLINE void shape(Fragment<kWidth>& s) const {
+    add_terms(s);
+    if (capped()) scale.cap(s);
+  }
+
+  // Calls `use(r, c)` for each hidden score.
+  template <int kWidth, class Use>
+  LEVATTN_INLINE void for_each_hidden(Use use) const {
+    mask.apply<kWidth>(call, tile.position, locate, use);
     if constexpr (Variant::kGeneral) {
       if (!call.mask.data || !tile.partial) return;
       locate().template gather<uint8_t, kWidth>(call.mask, call.shape, tile.position,
                                                 [&](int r, int c, uint8_t visible) {
-                                                  if (!visible) s(r, c) = -INFINITY;
+                                                  if (!visible) use(r, c);
                                                 });
     }
+  }
+
+  template <int kWidth>
+  LEVATTN_INLINE void hide(Fragment<kWidth>& s) const {
+    for_each_hidden<kWidth>([&](int r, int c) { s(r, c) = -INFINITY; });
   }
 
   template <int kWidth>

@@ -69,11 +69,10 @@ struct RowMask {
     return __any_sync(kAllLanes, meets(span[0]) || meets(span[1]));
   }
 
-  // Sets the hidden scores of the tile that starts at column `first` to -infinity. Interior tiles
-  // cost one vote. `locate()` gives the Place.
-  template <int kWidth, class Locate>
-  LEVATTN_INLINE void apply(Fragment<kWidth>& scores, const Call& call, int first,
-                            Locate locate) const {
+  // Calls `hide(r, c)` for each hidden score of the tile that starts at column `first`. Interior
+  // tiles cost one vote. `locate()` gives the Place.
+  template <int kWidth, class Locate, class Hide>
+  LEVATTN_INLINE void apply(const Call& call, int first, Locate locate, Hide hide) const {
     const bool cut =
         max(span[0].begin, span[1].begin) > first || min(span[0].end, span[1].end) < first + kWidth;
     if (!__any_sync(kAllLanes, cut || inexact)) return;
@@ -89,8 +88,8 @@ struct RowMask {
       const auto place = locate();
       LEVATTN_UNROLLED(r, 2) visible[r] = confirm(visible[r], call, place, r, first);
     }
-    LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, scores.kColumns) {
-      if (!(visible[r] & (1u << c))) scores(r, c) = -INFINITY;
+    LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, Fragment<kWidth>::kColumns) {
+      if (!(visible[r] & (1u << c))) hide(r, c);
     }
   }
 

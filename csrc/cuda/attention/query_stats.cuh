@@ -15,6 +15,18 @@ LEVATTN_INLINE int stats_place(int query) {
   return (query & ~14) | (query & 6) << 1 | (query & 8) >> 2;
 }
 
+// Of eight 16-bit values each.
+template <class Left, class Right>
+LEVATTN_INLINE float dot(uint4 a, uint4 b) {
+  const uint32_t left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
+  float sum = 0.f;
+  LEVATTN_UNROLLED(i, 4) {
+    const float2 x = unpack_pair<Left>(left[i]), y = unpack_pair<Right>(right[i]);
+    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+  }
+  return sum;
+}
+
 // A block takes 32 positions of up to 4 heads: it reads runs of whole heads, and writes whole
 // sectors of each head's row of results.
 class QueryStats {
@@ -76,17 +88,6 @@ class QueryStats {
     return padded_length(shape_.q_len) / kPositions;
   }
   __host__ __device__ int head_blocks() const { return ceil_div(shape_.heads, kHeads); }
-
-  template <class Left, class Right>
-  static LEVATTN_INLINE float dot(uint4 a, uint4 b) {
-    const uint32_t left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
-    float sum = 0.f;
-    LEVATTN_UNROLLED(i, 4) {
-      const float2 x = unpack_pair<Left>(left[i]), y = unpack_pair<Right>(right[i]);
-      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
-    }
-    return sum;
-  }
 
   Shape shape_;
   BackwardArrays arrays_;

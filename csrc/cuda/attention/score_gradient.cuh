@@ -123,12 +123,14 @@ class ScoreGradient {
       drop(dp, kept, logits_.call.dropout_gain);
       subtract_delta(dp, stats_);
       // The cap's slope, taken before the mask and the exponential overwrite the tanh.
-      if (logits_.scale.capped) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
+      if (logits_.capped()) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
       factors_.multiply(dp);
+      logits_.hide(s);
       exponentiate(s);
       LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= s.x[i];
       drop(s, kept, 1.f);
     } else {
+      logits_.hide(s);
       exponentiate(s);
       const auto deltas = stats_.deltas();
       await_dp();
@@ -138,20 +140,24 @@ class ScoreGradient {
   }
 
   // The same in two halves, for warps that have only one of the products. The first leaves the
-  // weights in `s`, and calls `pass_on` with the slopes that the second needs.
-  template <class PassOn>
-  LEVATTN_INLINE void compute_weights(Scores& s, PassOn pass_on) const {
+  // weights in `s`, and gives the slopes that the second needs. Its mask comes last, so that no
+  // branch keeps the multiplications from running in the shadow of the tanh and the exponential.
+  LEVATTN_INLINE Scores compute_weights(Scores& s) const {
     factors_.multiply(s);
-    logits_.shape(s);
-    Scores slopes = s;
-    exponentiate(s);
-    if (Variant::kExtras && logits_.scale.capped) {
+    logits_.add_terms(s);
+    Scores slopes;
+    if (logits_.capped()) {
+      logits_.scale.cap(s);
+      slopes = s;
+      exponentiate(s);
       LEVATTN_UNROLLED(i, s.kSize) slopes.x[i] = s.x[i] * fmaf(-slopes.x[i], slopes.x[i], 1.f);
     } else {
+      exponentiate(s);
       slopes = s;
     }
-    pass_on(slopes);
+    logits_.template for_each_hidden<kWidth>([&](int r, int c) { s(r, c) = slopes(r, c) = 0.f; });
     draw_and_drop(s, 1.f);
+    return slopes;
   }
 
   template <class Receive>
@@ -165,7 +171,6 @@ class ScoreGradient {
 
  private:
   LEVATTN_INLINE void exponentiate(Scores& s) const {
-    logits_.hide(s);
     LEVATTN_UNROLLED(c, s.kColumns) LEVATTN_UNROLLED(r, 2) {
       s(r, c) = fast_exp2(fmaf(s(r, c), logits_.scale.to_logit, -stats_.lse(r, c)));
     }
@@ -202,7 +207,7 @@ class ScoreGradient {
   }
 
   LEVATTN_INLINE void draw_and_drop(Scores& x, float gain) const {
-    if constexpr (Variant::kExtras) {
+    if (Variant::kExtras && logits_.call.dropout_seeds) [[unlikely]] {
       uint32_t kept[2];
       draw(kept);
       drop(x, kept, gain);

@@ -75,6 +75,9 @@ class Barrier {
 template <int kSlots>
 class Cursor {
  public:
+  Cursor() = default;
+  LEVATTN_INLINE explicit Cursor(uint32_t count) : count_(count) {}
+
   LEVATTN_INLINE int slot() const { return count_ % kSlots; }
   LEVATTN_INLINE uint32_t lap() const { return count_ / kSlots % 2; }
   LEVATTN_INLINE Cursor next() const {

@@ -2,7 +2,7 @@
 // tile's sum and this tile's products. It does the arithmetic on them during the other's turn.
 #pragma once
 
-#include "cuda/hopper/backward/split/layout.cuh"
+#include "cuda/hopper/backward/split/stats.cuh"
 #include "cuda/hopper/clear_rows.cuh"
 
 namespace levattn::cuda::hopper::split {
@@ -42,7 +42,8 @@ class Compute {
     const Call& call = p_.call;
     mask_ = RowMask::read<Pass::kOwnsQueries>(call, item_.own.batch, row());
     if constexpr (Pass::kOwnsQueries) {
-      row_stats_ = RowStats::read(p_.stats, call.shape, item_.own.batch, item_.own.head, row());
+      row_stats_ = compute_stats<T, Pass::kValueSize>(call.shape, p_.arrays, own_rows());
+      store_stats(row_stats_, call.shape, p_.arrays.stats, own_rows(), p_.extent.positions);
     }
     tile_ = head_ = 0;
     sum_.clear();
@@ -62,53 +63,47 @@ class Compute {
       differentiate_half<kAfterAnother>();
     }
     if (++head_ == item_.heads) head_ = 0, ++tile_;
-    at_.advance();
+    ++step_;
   }
 
   template <bool kAfterAnother>
   LEVATTN_INLINE void differentiate_both() {
-    const int slot = at_.slot(), first_row = warp_ / 4 * kWarpgroupRows;
+    const int first_row = warp_ / 4 * kWarpgroupRows;
     Scores s, dp;
     // The operand of the sum was given back last, so it is asked for last.
-    shared_.value_ring.wait(at_);
-    issue_dots<T>(dp, shared_.own_values, first_row, shared_.values[slot]);
+    issue_dots<T>(dp, shared_.own_values, first_row, await_streamed<true>());
     if (kAfterAnother) receive_sum<1>();
-    shared_.qk_ring.wait(at_);
-    issue_dots<T>(s, shared_.own_qk, first_row, shared_.qk[slot]);
+    issue_dots<T>(s, shared_.own_qk, first_row, await_streamed<false>());
     turns_.pass();
     const auto gradient = gradient_of_tile();
     await_products<1>(dp);
-    shared_.value_ring.release(at_);
+    release<true>(step_);
     await_products<0>(s);
     if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
     gradient.compute(s, dp, [] {});
     factors_.pack(dp.x);
   }
 
-  // The operand of one warpgroup's products is that of the other's sum.
+  // The operand of one warpgroup's products is that of the other's sum. Each waits only for its
+  // own, as the turn tells it that the other's has come.
   template <bool kAfterAnother>
   LEVATTN_INLINE void differentiate_half() {
-    auto& ring = kSumsValues ? shared_.qk_ring : shared_.value_ring;
+    const auto& operand = await_streamed<!kSumsValues>();
+    const auto gradient = gradient_of_tile();
     Scores products;
-    ring.wait(at_);
-    issue_dots<T>(products, own_operand(), 0, streamed<!kSumsValues>(at_));
+    issue_dots<T>(products, own_operand(), 0, operand);
     turns_.pass();
     if (kAfterAnother) receive_sum<1>();
-    if (!kSumsValues) shared_.qk_ring.wait(at_);  // for the stats
-    const auto gradient = gradient_of_tile();
     await_products<0>(products);
     if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
 
-    auto& slopes = shared_.slopes[warp_];
     if constexpr (kSumsValues) {
-      gradient.compute_weights(products, [&](const Scores& x) { slopes.give(slopes_at_, x); });
-      ring.release(at_);
-      shared_.value_ring.wait(at_);
+      slopes_ = gradient.compute_weights(products);
+      release<false>(step_);  // only now, as the stats go with it
     } else {
-      ring.release(at_);
-      gradient.compute_from_slopes(products, [&] { return slopes.take(slopes_at_); });
+      release<true>(step_);
+      gradient.compute_from_slopes(products, [&] { return shared_.slopes[warp_].take(step_); });
     }
-    slopes_at_.advance();
     factors_.pack(products.x);
   }
 
@@ -121,22 +116,24 @@ class Compute {
   }
 
   template <bool kValues>
-  LEVATTN_INLINE const auto& streamed(Cursor<Memory::kSlots> at) const {
-    if constexpr (kValues) {
-      return shared_.values[at.slot()];
-    } else {
-      return shared_.qk[at.slot()];
-    }
+  LEVATTN_INLINE const auto& await_streamed() {
+    shared_.ring.wait(Memory::template place<kValues>(step_));
+    return shared_.template streamed<kValues>(step_);
+  }
+
+  template <bool kValues>
+  LEVATTN_INLINE void release(uint32_t step) {
+    shared_.ring.release(Memory::template place<kValues>(step));
   }
 
   LEVATTN_INLINE auto gradient_of_tile() const {
-    const int head = Pass::kOwnsQueries ? item_.own.head : item_.first_head + head_;
+    const int head = Pass::kOwnsQueries ? own_rows().head : item_.first_head + head_;
     const auto locate = [=, this] {
       return Place<Pass::kOwnsQueries>::of(item_.own.batch, head, row());
     };
     return score_gradient<Pass::kStreamed>(
         logits<Variant>(p_.call, p_.scale, mask_, item_.template at<Pass, Variant>(tile_), locate),
-        stats(), p_.query_factors);
+        stats(), p_.arrays.query_factors);
   }
 
   LEVATTN_INLINE auto stats() const {
@@ -145,44 +142,44 @@ class Compute {
     } else {
       using View = typename ColumnStats<Pass::kStreamed>::template View<kSumsValues ? 4 : 0,
                                                                         kSumsValues ? 0 : 4>;
-      return View(shared_.stats[at_.slot()], mask_.column);
+      return View(shared_.stats[Memory::template place<false>(step_).slot()], mask_.column);
     }
   }
 
+  // The warpgroup for dv has the more arithmetic, so it hands over its slopes while the sum runs.
   LEVATTN_INLINE void issue_sum() {
-    issue_weighted_sum(sum_, factors_, streamed<kSumsValues>(sum_at_));
+    issue_weighted_sum(sum_, factors_, shared_.template streamed<kSumsValues>(step_ - 1));
+    if constexpr (kSumsValues) shared_.slopes[warp_].give(slopes_);
   }
 
   template <int kPending>
   LEVATTN_INLINE void receive_sum() {
     await_products<kPending>(sum_, factors_);
-    (kSumsValues ? shared_.value_ring : shared_.qk_ring).release(sum_at_);
-    sum_at_.advance();
+    release<kSumsValues>(step_ - 1);
   }
 
   // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
-    const Origin own = item_.own;
-    store_gradient<T>(kSumsValues ? p_.dv : p_.result,
-                      {own.batch, own.position + warp_ * kWarpRows, own.head}, sum_,
+    store_gradient<T>(kSumsValues ? p_.dv : p_.result, own_rows(), sum_,
                       kSumsValues ? p_.call.dropout_gain : p_.call.scale);
   }
 
-  LEVATTN_INLINE int row() const {
-    return item_.own.position + warp_ * kWarpRows + fragment_row(0);
-  }
+  // Where the warp's rows start.
+  LEVATTN_INLINE Origin own_rows() const { return p_.extent.row(item_.own, warp_ * kWarpRows); }
+  LEVATTN_INLINE int row() const { return own_rows().position + fragment_row(0); }
 
   const Params& p_;
   Memory& shared_;
   const int warp_;  // among those that have different rows
   const Turns<kWarpgroups> turns_;
-  Cursor<1> own_at_, slopes_at_;
-  Cursor<Memory::kSlots> at_, sum_at_;
+  Cursor<1> own_at_;
+  uint32_t step_ = 0;  // counted through all items
 
   Item item_;
   int tile_, head_, steps_left_;
   RowMask mask_;
   RowStats row_stats_;
+  Scores slopes_;
   PackedFragment<T, Pass::kStreamed> factors_;
   Fragment<kSumsValues ? Pass::kValueSize : Pass::kHeadSize> sum_;
 };

@@ -1,4 +1,3 @@
-#include "cuda/attention/query_stats.cuh"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/backward/split/compute.cuh"
 #include "cuda/hopper/backward/split/load.cuh"
@@ -15,11 +14,7 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     if (warp == 0) {
       schedule_and_load_own<Pass, Variant>(params, shared);
     } else if (warp == 1 && elect_one()) {
-      stream<!Pass::kOwnsQueries, Variant>(params, shared, params.streamed_qk, shared.qk,
-                                           shared.qk_ring);
-    } else if (warp == 2 && elect_one()) {
-      stream<false, Variant>(params, shared, params.streamed_values, shared.values,
-                             shared.value_ring);
+      stream<Pass, Variant>(params, shared);
     }
   } else {
     become_computer<kWarpgroups>();
@@ -44,9 +39,11 @@ struct Workspace {
     Carver carver(memory);
     queues = carver.take<int>(2);
     const auto carve = [&]<class Pass>(Pass) {
-      const int heads = Pass::kOwnsQueries ? 1 : demand.shape.heads / demand.shape.kv_heads;
-      lists[Pass::kOwnsQueries] =
-          TileLists::carve(carver, demand, Pass::kOwnsQueries, Pass::kRows, Pass::kStreamed, heads);
+      const Extent extent = Extent::of<Pass>(demand);
+      const int heads =
+          Pass::kOwnsQueries ? extent.heads : demand.shape.heads / demand.shape.kv_heads;
+      lists[Pass::kOwnsQueries] = TileLists::carve(carver, demand, Pass::kOwnsQueries,
+                                                   extent.positions, Pass::kStreamed, heads);
     };
     Tiles::for_each_pass(carve);
     bytes = carver.bytes();
@@ -66,19 +63,24 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
   const int group = s.heads / s.kv_heads;
   const int64_t streamed_bytes = int64_t{streamed->length} * (s.head_size + s.value_size) * 2 *
                                  (Pass::kOwnsQueries ? 1 : group);
-  const Params params{.own_qk = tensor_map(own[0], Pass::kRows),
-                      .own_values = tensor_map(own[1], Pass::kRows),
+  const Extent extent = Extent::of<Pass>(demand_of(call));
+  // Neighbours stream the same tiles at the same time, so only a part of them must stay in L2. A
+  // wider section then starts the last long items earlier.
+  const auto order = SectionOrder::within_cache(
+      int64_t{s.batch} * result.heads / extent.heads, ceil_div(result.length, extent.positions),
+      Pass::kOwnsQueries ? group / extent.heads : 1, streamed_bytes / 4);
+  const Params params{.own_qk = tensor_map(own[0], kWarpgroupRows),
+                      .own_values = tensor_map(own[1], kWarpgroupRows),
                       .streamed_qk = tensor_map(streamed[0], Pass::kStreamed),
                       .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
+                      .out = tensor_map(like_out(s, arrays.out), kWarpgroupRows),
                       .call = call,
-                      .stats = arrays.stats,
-                      .query_factors = arrays.query_factors,
+                      .arrays = arrays,
                       .scale = LogitScale::of(call),
                       .result = result,
                       .dv = dv,
-                      .order = SectionOrder::within_cache(
-                          int64_t{s.batch} * result.heads, ceil_div(result.length, Pass::kRows),
-                          Pass::kOwnsQueries ? group : 1, streamed_bytes),
+                      .extent = extent,
+                      .order = order,
                       .queue = work.queues + Pass::kOwnsQueries,
                       .lists = work.lists[Pass::kOwnsQueries]};
   fill_tile_lists(call, params.lists, stream);
@@ -96,7 +98,6 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace, S
     with_first_fit<Smaller, Size256>(call.shape, [&]<class Tiles>(Tiles tiles) {
       const Workspace work(tiles, demand_of(call), workspace);
       stream.clear(work.queues, 2 * sizeof(int));
-      launch_query_stats<typename Variant::T>(call.shape, arrays, stream);
       Tiles::for_each_pass(
           [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(call, arrays, work, stream); });
     });

@@ -8,8 +8,9 @@
 //   dv         k . q                      weights . d_out
 //   dk                  v . d_out         ds . q
 //
-// In the pass over queries both warpgroups compute dq, for different rows. In the pass over keys
-// they share their rows: the first computes dv, and hands the second what dk needs of the scores.
+// In the pass over queries both warpgroups compute dq, for different rows: two heads of a group if
+// they can, as fewer positions waste less at the mask's edges. In the pass over keys they share
+// their rows: the first computes dv, and hands the second what dk needs of the scores.
 //
 // In each product the left operand is the item's own. The operands of the scores are called qk,
 // and those of the cotangent (d_out and v) are called values.
@@ -61,13 +62,32 @@ struct Size256
     : Tiling<Sizes{
           .head_size = 256, .value_size = 256, .streamed_keys = 48, .streamed_queries = 64}> {};
 
+// The rows of an item.
+struct Extent {
+  int positions, heads;
+
+  // Heads that have masks of their own skip more if they do not share an item.
+  template <class Pass>
+  static Extent of(const Demand& demand) {
+    const int group = demand.shape.heads / demand.shape.kv_heads;
+    const int heads = Pass::kOwnsQueries && group % 2 == 0 && demand.mask_heads <= 1 ? 2 : 1;
+    return {Pass::kRows / heads, heads};
+  }
+
+  // Where that row lies, for an item that starts at `first`.
+  LEVATTN_INLINE Origin row(Origin first, int row) const {
+    const bool second = row >= positions;
+    return {first.batch, first.position + row - second * positions, first.head + second};
+  }
+};
+
 struct Params {
-  CUtensorMap own_qk, own_values, streamed_qk, streamed_values;
+  CUtensorMap own_qk, own_values, streamed_qk, streamed_values, out;
   Call call;
-  const float* stats;
-  const uint16_t* query_factors;
+  BackwardArrays arrays;
   LogitScale scale;
   Array result, dv;  // the first is dq or dk
+  Extent extent;
   SectionOrder order;
   int* queue;
   TileLists lists;
@@ -92,25 +112,44 @@ template <class Pass>
 struct Shared {
   using OwnQk = Tile<Pass::kRows, Pass::kHeadSize>;
   using OwnValues = Tile<Pass::kRows, Pass::kValueSize>;
-  static constexpr int kItemSlots = 1, kSlots = 2;
+  static constexpr int kItemSlots = 1, kSlots = 4;
+
+  // The slot of a step's streamed qk or values. The pass over keys holds q three times as long as
+  // d_out, so the two swap slots with every lap, which gives both equally long to load.
+  template <bool kValues>
+  static LEVATTN_INLINE Cursor<kSlots> place(uint32_t step) {
+    const bool swapped = !Pass::kOwnsQueries && step & 2;
+    return Cursor<kSlots>(2 * step + (kValues != swapped));
+  }
+
+  template <bool kValues>
+  LEVATTN_INLINE auto& streamed(uint32_t step) {
+    auto& slot = slots[place<kValues>(step).slot()];
+    if constexpr (kValues) {
+      return slot.values;
+    } else {
+      return slot.qk;
+    }
+  }
 
   OwnQk own_qk;
   OwnValues own_values;
-  Tile<Pass::kStreamed, Pass::kHeadSize> qk[kSlots];
-  Tile<Pass::kStreamed, Pass::kValueSize> values[kSlots];
+  union {
+    Tile<Pass::kStreamed, Pass::kHeadSize> qk;
+    Tile<Pass::kStreamed, Pass::kValueSize> values;
+  } slots[kSlots];
   ColumnStats<Pass::kStreamed> stats[kSlots];  // they travel with q
   std::conditional_t<Pass::kOwnsQueries, std::monostate, Handover<Pass::kStreamed>> slopes[4];
   Item items[kItemSlots];
 
   Ring<kItemSlots> item_ring;
   Ring<1> own_ring;
-  Ring<kSlots> qk_ring, value_ring;
+  Ring<kSlots> ring;
 
   LEVATTN_INLINE void init() {
-    item_ring.init(kWarps + 2);  // and the two threads that stream
+    item_ring.init(kWarps + 1);  // and the thread that streams
     own_ring.init(kWarps);
-    qk_ring.init(kWarps);
-    value_ring.init(kWarps);
+    ring.init(kWarps);
     if constexpr (!Pass::kOwnsQueries) LEVATTN_UNROLLED(warp, 4) slopes[warp].init();
   }
 };

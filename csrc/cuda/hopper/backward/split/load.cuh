@@ -1,5 +1,4 @@
-// The warps that feed the split backward kernels. Each streamed operand has its own, because the
-// two are given back at different times and there is no room to load far ahead.
+// The two warps that feed the split backward kernels: one loads an item's own tiles, one the rest.
 #pragma once
 
 #include "cuda/hopper/backward/split/layout.cuh"
@@ -12,10 +11,11 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const auto [head_set, rank] = p.order.item(index);
   // Under a causal mask the last queries and the first keys have the most work, so they go first.
   const int tile = Pass::kOwnsQueries ? p.order.tiles - 1 - rank : rank;
-  const Origin own{head_set / p.result.heads, tile * Pass::kRows, head_set % p.result.heads};
+  const int head = head_set * p.extent.heads;
+  const Origin own{head / p.result.heads, tile * p.extent.positions, head % p.result.heads};
   const Span* spans = Pass::kOwnsQueries ? p.call.plan.q_spans : p.call.plan.kv_spans;
   const Hull hull =
-      gather_spans(spans + int64_t{own.batch} * length, length, own.position, Pass::kRows);
+      gather_spans(spans + int64_t{own.batch} * length, length, own.position, p.extent.positions);
   const int key_end = p.call.plan.rows[own.batch].key_end;
   const int query_head = Pass::kOwnsQueries ? own.head : own.head * group;
 
@@ -25,6 +25,27 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index) {
                         .at_least_one();
   if (!Pass::kOwnsQueries) return {own, query_head, group, key_end - own.position, walk};
   return {own, own.head / group, 1, 0, walk.before(key_end, p.call.shape.kv_len, Pass::kStreamed)};
+}
+
+// One thread runs this. A copy takes one warpgroup's rows.
+template <class Pass>
+LEVATTN_INLINE void load_own(const Params& p, Shared<Pass>& shared, Origin first, Cursor<1> place) {
+  using Qk = typename Shared<Pass>::OwnQk;
+  using Values = typename Shared<Pass>::OwnValues;
+#pragma unroll 1
+  for (int row = 0; row < Pass::kRows; row += kWarpgroupRows) {
+    const Origin at = p.extent.row(first, row);
+    if (Pass::kOwnsQueries) prefetch_tile<Values>(p.out, at);  // for the stats
+    prefetch_tile<Values>(p.own_values, at);
+    prefetch_tile<Qk>(p.own_qk, at);
+  }
+  Barrier& loaded = shared.own_ring.claim(place);
+  loaded.arrive_expecting(Qk::kBytes + Values::kBytes);
+#pragma unroll 1
+  for (int row = 0; row < Pass::kRows; row += kWarpgroupRows) {
+    load_expected_tile(shared.own_qk, p.own_qk, p.extent.row(first, row), loaded, row);
+    load_expected_tile(shared.own_values, p.own_values, p.extent.row(first, row), loaded, row);
+  }
 }
 
 template <class Pass, class Variant>
@@ -42,42 +63,40 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
       described.arrive();
     }
     if (done) return;
-    if (elect_one()) {
-      prefetch_tile<typename Memory::OwnQk>(p.own_qk, item.own);
-      prefetch_tile<typename Memory::OwnValues>(p.own_values, item.own);
-    }
-    Barrier& loaded = shared.own_ring.claim(own_at);
-    if (elect_one()) {
-      load_tile(shared.own_qk, p.own_qk, item.own, loaded, Memory::OwnValues::kBytes);
-      load_expected_tile(shared.own_values, p.own_values, item.own, loaded);
-    }
+    if (elect_one()) load_own(p, shared, item.own, own_at);
+    __syncwarp();
   }
 }
 
-// One thread runs this.
-template <bool kWithStats, class Variant, class Pass, class TileType, int kSlots>
-LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared, const CUtensorMap& map,
-                           TileType (&tiles)[kSlots], Ring<kSlots>& ring) {
-  Cursor<kSlots> at;
+template <bool kValues, class Pass>
+LEVATTN_INLINE void load_streamed(const Params& p, Shared<Pass>& shared, uint32_t step, Origin at) {
+  constexpr bool kWithStats = !Pass::kOwnsQueries && !kValues;
+  const auto place = shared.template place<kValues>(step);
+  auto& stats = shared.stats[place.slot()];
+  Barrier& loaded = shared.ring.claim(place);
+  load_tile(shared.template streamed<kValues>(step), kValues ? p.streamed_values : p.streamed_qk,
+            at, loaded, kWithStats ? sizeof(stats) : 0);
+  if (kWithStats) load_stats(stats, p.arrays.stats, p.call.shape, at, loaded);
+}
+
+// One thread runs this. The loads are in the order in which their slots come free.
+template <class Pass, class Variant>
+LEVATTN_INLINE void stream(const Params& p, Shared<Pass>& shared) {
+  uint32_t step = 0;
   for (Cursor<Shared<Pass>::kItemSlots> item_at;; item_at.advance()) {
     shared.item_ring.wait(item_at);
     const Item item = shared.items[item_at.slot()];
     if (item.heads == 0) return;
     const int steps = item.tiles.count * item.heads;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
+    for (int i = 0; i < steps; ++i, ++step) {
       // The next item is claimed just in time, so that items start in the order of the queue.
       // Neighbours then stream the same tiles at the same time, and share them in L2.
-      if (step == max(steps - 2, 0)) shared.item_ring.release_alone(item_at);
-      const Origin origin{item.own.batch,
-                          item.template at<Pass, Variant>(step / item.heads).position,
-                          item.first_head + step % item.heads};
-      auto& stats = shared.stats[at.slot()];
-      // The pass over keys holds its tiles for so long that they would come late from memory.
-      if (!Pass::kOwnsQueries) prefetch_tile<TileType>(map, origin);
-      Barrier& loaded = ring.claim(at);
-      load_tile(tiles[at.slot()], map, origin, loaded, kWithStats ? sizeof(stats) : 0);
-      if (kWithStats) load_stats(stats, p.stats, p.call.shape, origin, loaded);
+      if (i == max(steps - 2, 0)) shared.item_ring.release_alone(item_at);
+      const Origin at{item.own.batch, item.template at<Pass, Variant>(i / item.heads).position,
+                      item.first_head + i % item.heads};
+      load_streamed<Pass::kOwnsQueries>(p, shared, step, at);
+      load_streamed<!Pass::kOwnsQueries>(p, shared, step, at);
     }
   }
 }
