@@ -50,7 +50,7 @@ def fits(run: Any) -> bool:
 
 
 def measure(
-    runs: dict[str, Any], drawn: Any, elsewhere: dict[str, timing.Timer]
+    runs: dict[str, Any], drawn: Any, elsewhere: dict[str, timing.Timer], rounds: int
 ) -> dict[str, dict[str, float]]:
     """The contenders in other processes draw their own inputs, so they have only a time."""
     runs = {name: run for name, run in runs.items() if fits(run)}
@@ -63,7 +63,8 @@ def measure(
         }
         for name, call in calls.items()
     }
-    seconds = timing.take_turns({n: timing.timer(call) for n, call in calls.items()} | elsewhere)
+    timers = {name: timing.timer(call) for name, call in calls.items()} | elsewhere
+    seconds = timing.take_turns(timers, rounds)
     return {name: facts.get(name, {}) | {"ms": 1000 * time} for name, time in seconds.items()}
 
 
@@ -99,7 +100,7 @@ def compare(options: argparse.Namespace, peers: dict[str, Callable[..., str]]) -
     for name, futures in runs.items():
         elsewhere = {p: timing.asked(ask, name) for p, ask in peers.items() if name in taken[p]}
         compiled = {n: future.result() for n, future in futures.items()}
-        results = measure(compiled, draws[name].result()(), elsewhere)
+        results = measure(compiled, draws[name].result()(), elsewhere, options.rounds)
         report["workloads"][name] = {"flops": ALL[name].flops(), "contenders": results}
         print(f"{name:<22}{'  '.join(describe(*result) for result in results.items())}", flush=True)
         if options.json:
@@ -112,6 +113,7 @@ def main() -> None:
     parser.add_argument(
         "--contenders", nargs="+", choices=[*CONTENDERS, *PYTORCH_PEERS], default=list(CONTENDERS)
     )
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--json", type=Path, help="write the results here too")
     options = parser.parse_args()
     logging.getLogger("levattn").setLevel(logging.ERROR)

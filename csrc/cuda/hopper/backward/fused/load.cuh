@@ -48,8 +48,7 @@ class Loader {
     shared_.steps[q_at_.slot()] = {at.position, at.head, visit.share, visit.partial};
     load_tile(shared_.q[q_at_.slot()], p_.q, at, loaded, sizeof(stats));
     load_stats(stats, p_.stats, p_.call.shape, at, loaded);
-    // Its slot comes free later. For all but a tile's first visitor it is in L2 already.
-    if (visit.share.first()) prefetch_tile<typename Memory::Queries>(p_.d_out, at);
+    prefetch_tile<typename Memory::Queries>(p_.d_out, at);  // its slot comes free later
     load_tile(shared_.d_out[d_out_at_.slot()], p_.d_out, at, shared_.d_out_ring.claim(d_out_at_));
     q_at_.advance();
     d_out_at_.advance();
