@@ -3,6 +3,15 @@
 #   LEVATTN_CUDA=WHEELS        build them with the nvcc of NVIDIA's wheels
 #   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for; 90a adds the Hopper kernels
 cmake_minimum_required(VERSION 3.26)
+
+if(NOT DEFINED LEVATTN_CUDA)
+  set(LEVATTN_CUDA "$ENV{LEVATTN_CUDA}")
+endif()
+string(TOUPPER "${LEVATTN_CUDA}" cuda)
+if(NOT cuda MATCHES "^(AUTO|ON|OFF|WHEELS|)$")
+  message(FATAL_ERROR "LEVATTN_CUDA is '${LEVATTN_CUDA}'. Fix: set it to AUTO, ON, OFF or WHEELS.")
+endif()
+
 project(levattn LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -26,14 +35,6 @@ target_compile_definitions(_native PRIVATE LEVATTN_JAXLIB="${jaxlib_version}")
 install(TARGETS _native LIBRARY DESTINATION levattn)
 
 include(csrc/cpu/kernels.cmake)
-
-if(NOT DEFINED LEVATTN_CUDA)
-  set(LEVATTN_CUDA "$ENV{LEVATTN_CUDA}")
-endif()
-string(TOUPPER "${LEVATTN_CUDA}" cuda)
-if(NOT cuda MATCHES "^(AUTO|ON|OFF|WHEELS|)$")
-  message(FATAL_ERROR "LEVATTN_CUDA is '${LEVATTN_CUDA}'. Fix: set it to AUTO, ON, OFF or WHEELS.")
-endif()
 
 if(NOT cuda STREQUAL "OFF")
   if(cuda STREQUAL "WHEELS")

@@ -1,11 +1,4 @@
 # Adds the GPU kernels to _native.
-enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.2)
-  message(FATAL_ERROR "The GPU kernels need CUDA 12.2 or later, got ${CMAKE_CUDA_COMPILER_VERSION} "
-                      "(${CMAKE_CUDA_COMPILER}). Fix: name a newer nvcc in CUDACXX, or set "
-                      "LEVATTN_CUDA=OFF to build without them.")
-endif()
-
 if(NOT DEFINED LEVATTN_CUDA_ARCHITECTURES)
   set(LEVATTN_CUDA_ARCHITECTURES "$ENV{LEVATTN_CUDA_ARCHITECTURES}")
 endif()
@@ -21,6 +14,13 @@ foreach(name IN LISTS architectures)
                         "Fix: list compute capabilities from 80 on, such as 80,90a,120.")
   endif()
 endforeach()
+
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.2)
+  message(FATAL_ERROR "The GPU kernels need CUDA 12.2 or later, got ${CMAKE_CUDA_COMPILER_VERSION} "
+                      "(${CMAKE_CUDA_COMPILER}). Fix: name a newer nvcc in CUDACXX, or set "
+                      "LEVATTN_CUDA=OFF to build without them.")
+endif()
 
 # The Ampere kernels are compiled once, to PTX for the oldest GPU. That is assembled for each GPU in
 # the list, and shipped as well, for the driver to assemble on any later one.

@@ -137,7 +137,7 @@ def test_bad_entries_spoil_only_their_own_sequence(backend, wild):
 
 def test_repeats_give_equal_bits(backend):
     call = jax.device_put(draw([*MIXED, (1, 20000), (900, 1500)], size=128, page_size=32))
-    attend = compiled(backend)
+    attend = jax.jit(lambda call: levattn.paged_attention(**call, backend=backend))
     first = np.asarray(attend(call))
     for _ in range(200 if ON_GPU and backend == "flash" else 2):
         assert np.asarray(attend(call)).tobytes() == first.tobytes()

@@ -22,8 +22,8 @@ HARD, HARDEST = "The first key's logit is 10 above the rest", "The same, 16 abov
 
 
 @functools.cache
-def step(attend):
-    return quick_jit(lambda floats, d_out: jax.vjp(attend, floats)[1](d_out)[0])
+def step(attend, jit=quick_jit):
+    return jit(lambda floats, d_out: jax.vjp(attend, floats)[1](d_out)[0])
 
 
 @functools.cache
@@ -36,7 +36,8 @@ def exact(name):
 
 def errors(attend, name):
     floats, d_out, expected = exact(name)
-    found, size = step(attend)(floats, d_out), np.linalg.norm
+    jit = jax.jit if name == HARDEST else quick_jit  # unoptimised, its long row takes seconds
+    found, size = step(attend, jit)(floats, d_out), np.linalg.norm
     return np.array([size(np.float32(found[n]) - expected[n]) / size(expected[n]) for n in "qkv"])
 
 

@@ -2,12 +2,15 @@
 
 import json
 import re
+import sys
 
 import pytest
 
 from levattn import cli
 from levattn.cli import doctor
+from levattn.cli.doctor import transformer_engine
 from support import installs
+from support.processes import forked
 
 REGISTER = """
     import jax
@@ -80,6 +83,11 @@ def engine(top="", jax_package=REGISTER, attention=ATTENTION, extension=False):
     return {f"transformer_engine/{name}": text for name, text in files.items()}
 
 
+def check_the_engine_in(folder):
+    sys.path.insert(0, str(folder))
+    return transformer_engine.check()
+
+
 @pytest.mark.parametrize(
     ("files", "state", "quoted"),
     [
@@ -99,9 +107,9 @@ def engine(top="", jax_package=REGISTER, attention=ATTENTION, extension=False):
         (engine(), "ok", ""),
     ],
 )
-def test_transformer_engines_states_are_told_apart(monkeypatch, tmp_path, files, state, quoted):
-    with_packages(monkeypatch, tmp_path, files)
-    (finding,) = doctor._run_check("transformer_engine")
+def test_transformer_engines_states_are_told_apart(tmp_path, files, state, quoted):
+    installs.write(tmp_path, files)
+    finding = forked(check_the_engine_in, tmp_path)
     assert finding.state == state, finding
     assert quoted in "".join(finding.problems)
 

@@ -1,6 +1,7 @@
 """The shipped configs, shrunk, through the unmodified `python -m levanter.main.train_lm`."""
 
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,8 +20,8 @@ from safetensors.numpy import load_file
 
 from levattn.demo import corpus
 from levattn.demo.log import Log
-from levattn.demo.trainer import Trainer, load_config, offline_environment
-from support.processes import free_port
+from levattn.demo.trainer import MAIN, Trainer, load_config, offline_environment
+from support.processes import forked, free_port
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 STEPS, KEPT_STEP = 6, 2
@@ -61,11 +63,38 @@ class Run:
         np.testing.assert_allclose(list(self.losses.values()), expected, rtol=tolerance)
 
 
-def train(root, config, *arguments, devices=1, launcher=False, **variables):
+def train(root, config, devices=1, launcher=False, **variables):
     corpus.prepare(root)
     variables |= cpu_devices(devices)
-    with Trainer(root, launcher=launcher, arguments=arguments, variables=variables) as trainer:
+    with Trainer(root, launcher=launcher, variables=variables) as trainer:
         return Run(root, trainer.log, {step.number: step.loss for step in trainer.train(config)})
+
+
+def run_main(root, devices, arguments):
+    os.chdir(root)
+    with open("output", "w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_disable_most_optimizations", True)
+    sys.argv[1:] = ["--config_path", "config.yaml", *arguments]
+    runpy.run_module(MAIN, run_name="__main__", alter_sys=True)
+
+
+def train_forked(root, config, *arguments, devices=1):
+    """In half of `train`'s time, for a run that is not about how Levanter starts."""
+    corpus.prepare(root)
+    config["trainer"]["tracker"] = {"type": "json_logger"}
+    config["trainer"]["distributed"] = {"initialize_jax_distributed": False}
+    (root / "config.yaml").write_text(yaml.safe_dump(config))
+    forked(run_main, root, devices, arguments, **offline_environment(root))
+    return finished(root, (root / "output").read_text())
+
+
+def finished(root, output):
+    log = Log()
+    return Run(root, log, {step.number: step.loss for step in log.read(output.splitlines())})
 
 
 def compile_cache(folder):
@@ -93,7 +122,7 @@ def second_start(root, runs):
 
 
 def other_backend(root, runs):
-    return train(root, resumed(runs), "--attention_backend", "reference")
+    return train_forked(root, resumed(runs), "--attention_backend", "reference")
 
 
 def no_plugin(root, runs):
@@ -103,15 +132,15 @@ def no_plugin(root, runs):
 
 
 def tensor_parallel(root, runs):
-    return train(root, shrunk("tensor_parallel"), devices=4)
+    return train_forked(root, shrunk("tensor_parallel"), devices=4)
 
 
 def long_context(root, runs):
-    return train(root, shrunk("long_context"), devices=4)
+    return train_forked(root, shrunk("long_context"), devices=4)
 
 
 def fp8(root, runs):
-    return train(root, shrunk("llama_900m_fp8"))
+    return train_forked(root, shrunk("llama_900m_fp8"))
 
 
 HIDE_MODULE_FROM_RANK_1 = """
@@ -155,8 +184,7 @@ def train_two_ranks(root, config, start_up=""):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-4000:]
-    log = Log()
-    return Run(root, log, {step.number: step.loss for step in log.read(done.stdout.splitlines())})
+    return finished(root, done.stdout)
 
 
 RUNS = [one_device, tensor_parallel, long_context, fp8]

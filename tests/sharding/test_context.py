@@ -1,5 +1,6 @@
 """Context parallelism: one device's results, in less memory, with equal work."""
 
+import functools
 import os
 import re
 import subprocess
@@ -141,20 +142,21 @@ def test_a_single_round_sends_only_what_it_needs(devices, chosen):
     assert traffic == TRAFFIC[chosen]
 
 
+@functools.cache
+def second_derivative(chosen=None):
+    def loss(x):
+        attend = lambda x: levattn.attention(**x, window=3, context_strategy=chosen, **DROPOUT)  # noqa: E731
+        return (jax.vmap(attend)(jax.tree.map(lambda x: x[:, None], x)) ** 2).sum()
+
+    bend = jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (x,)))
+    return jax.device_get(bend(arrays(batch=2, q_len=8)[0]))
+
+
 @pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
 def test_under_vmap_with_a_second_derivative(devices, chosen):
-    inputs, _ = arrays(batch=2, q_len=8)
-
-    def bend(x):
-        def loss(x):
-            attend = lambda x: levattn.attention(**x, window=3, context_strategy=chosen, **DROPOUT)  # noqa: E731
-            return (jax.vmap(attend)(jax.tree.map(lambda x: x[:, None], x)) ** 2).sum()
-
-        return jax.jvp(jax.grad(loss), (x,), (x,))
-
     with jax.set_mesh(make_mesh(devices, context=4)):
-        found = jax.device_get(jax.jit(bend)(inputs))
-    jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=2e-4), found, jax.jit(bend)(inputs))
+        found = second_derivative(chosen)
+    jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=2e-4), found, second_derivative())
 
 
 @pytest.mark.parametrize("chosen", ["gather", "halo"])
