@@ -1,4 +1,4 @@
-"""The shipped configs, shrunk, through the unmodified `python -m levanter.main.train_lm`."""
+"""The shipped configs, shrunk, through the unmodified `levanter.main.train_lm`."""
 
 import os
 import runpy
@@ -63,14 +63,14 @@ class Run:
         np.testing.assert_allclose(list(self.losses.values()), expected, rtol=tolerance)
 
 
-def train(root, config, devices=1, launcher=False, **variables):
+def train(root, config, *arguments, devices=1, launcher=False, **variables):
     corpus.prepare(root)
     variables |= cpu_devices(devices)
-    with Trainer(root, launcher=launcher, variables=variables) as trainer:
+    with Trainer(root, launcher=launcher, arguments=arguments, variables=variables) as trainer:
         return Run(root, trainer.log, {step.number: step.loss for step in trainer.train(config)})
 
 
-def run_main(root, devices, arguments):
+def run_main(root, devices):
     os.chdir(root)
     with open("output", "w") as output:
         for stream in (sys.stdout, sys.stderr):
@@ -78,17 +78,17 @@ def run_main(root, devices, arguments):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_disable_most_optimizations", True)
-    sys.argv[1:] = ["--config_path", "config.yaml", *arguments]
+    sys.argv[1:] = ["--config_path", "config.yaml"]
     runpy.run_module(MAIN, run_name="__main__", alter_sys=True)
 
 
-def train_forked(root, config, *arguments, devices=1):
+def train_forked(root, config, devices=1):
     """In half of `train`'s time, for a run that is not about how Levanter starts."""
     corpus.prepare(root)
     config["trainer"]["tracker"] = {"type": "json_logger"}
     config["trainer"]["distributed"] = {"initialize_jax_distributed": False}
     (root / "config.yaml").write_text(yaml.safe_dump(config))
-    forked(run_main, root, devices, arguments, **offline_environment(root))
+    forked(run_main, root, devices, **offline_environment(root))
     return finished(root, (root / "output").read_text())
 
 
@@ -122,7 +122,7 @@ def second_start(root, runs):
 
 
 def other_backend(root, runs):
-    return train_forked(root, resumed(runs), "--attention_backend", "reference")
+    return train(root, resumed(runs), "--attention_backend", "reference")
 
 
 def no_plugin(root, runs):
