@@ -2,17 +2,18 @@
 #   PYTHON=/path/to/python3.12   the interpreter for .venv, if the search finds none
 #   LEVATTN_CUDA=AUTO|ON|OFF     build the GPU kernels: if nvcc is found, or fail, or never
 #   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for
+#   LEVATTN_CHECK_WGMMA=ON       fail if ptxas serialises a Hopper kernel, as CI does
 #   EXTRAS=dev,cuda              `cuda` adds JAX's CUDA plugin; the default where there is a GPU
 
 VENV := .venv
 BIN := $(VENV)/bin
 export LEVATTN_CUDA ?= AUTO
-export LEVATTN_CUDA_ARCHITECTURES
+export LEVATTN_CUDA_ARCHITECTURES LEVATTN_CHECK_WGMMA
 COMMA := ,
 EXTRAS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),dev$(COMMA)cuda,dev)
 
 # The options are in the name, so changing one installs again.
-OPTIONS := $(strip $(LEVATTN_CUDA) $(EXTRAS) $(LEVATTN_CUDA_ARCHITECTURES))
+OPTIONS := $(strip $(LEVATTN_CUDA) $(EXTRAS) $(LEVATTN_CUDA_ARCHITECTURES) $(LEVATTN_CHECK_WGMMA))
 INSTALLED := $(VENV)/.installed-$(shell printf %s '$(OPTIONS)' | tr -c A-Za-z0-9 -)
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CXX_SOURCES := $(filter %.cc %.h %.cu %.cuh,$(NATIVE_SOURCES))
@@ -23,6 +24,10 @@ PIP_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint
 # uv compiles no bytecode, and the tests import Levanter in many processes.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
+# JAX's CUDA plugin, with which the tests compile for a described GPU. It is kept off the path, or
+# JAX would look for a GPU in every process.
+CUDA_COMPILER := $(VENV)/cuda-plugin
+
 .PHONY: install demo test test-quick test-selection lint format
 
 install: $(INSTALLED)
@@ -30,7 +35,7 @@ install: $(INSTALLED)
 demo: install
 	$(BIN)/python -m levattn.demo configs/demo.yaml
 
-test: install
+test: install $(CUDA_COMPILER)
 	$(PYTEST)
 
 test-quick: install
@@ -56,6 +61,10 @@ $(BIN)/python:
 
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(CUDA_COMPILER): constraints.txt | $(BIN)/uv
+	$(PIP_INSTALL) --no-deps --target $@ jax-cuda13-plugin jax-cuda13-pjrt
+	touch $@
 
 # No build isolation: its paths change each time, and every build would start from nothing.
 $(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/uv

@@ -51,11 +51,22 @@ def stock(w: Workload) -> Attend | None:
 
     def attend(floats: dict[str, jax.Array], arrays: dict[str, Any]) -> jax.Array:
         problem, _ = arguments.normalise(**layout("stock", floats), **arrays, **inputs.static(w))
-        return stock_call.attend(
-            problem, **floats, **arrays | {"segment_ids": [arrays.get("segment_ids")] * 2}
-        )
+        call = arrays | {"segment_ids": [arrays.get("segment_ids")] * 2}
+        call |= {
+            name: _named_scores(w, arrays[name]) for name in ("mask", "bias") if name in arrays
+        }
+        return stock_call.attend(problem, **floats, **call)
 
     return attend
+
+
+def _named_scores(w: Workload, x: jax.Array) -> Any:
+    """Splits the heads into key heads and groups, and drops the axes along which x broadcasts."""
+    import haliax as hax
+
+    axes = ("batch", "kv_head", "q_heads_per_group", "position", "key_position")
+    x = x.reshape(len(x), 1 if x.shape[1] == 1 else w.kv_heads, -1, *x.shape[2:])
+    return hax.named(x.squeeze(), [a for a, size in zip(axes, x.shape, strict=True) if size > 1])
 
 
 def cudnn_best_case(w: Workload) -> Attend | None:

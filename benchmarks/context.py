@@ -21,14 +21,16 @@ from tabulate import tabulate
 
 import levattn
 import timing
-from levattn import sharding
-from levattn.cli.bench.trial import Inputs
+from levattn.backends.runner import Runner
 from levattn.machines import detection
 from levattn.problem import Problem, arguments, masks
 from levattn.problem.operands import Operands
-from levattn.selection import dispatch
+from levattn.request import ContextStrategy
+from levattn.selection.choice import Question, select
+from levattn.sharding import dense
 from levattn.sharding.context.rounds import InRounds
-from levattn.sharding.cutting import Cut
+from levattn.sharding.cut import Cut
+from levattn.trials.dense import Trial
 
 SPEC = PartitionSpec(None, "context")
 SIZE = 128
@@ -82,7 +84,7 @@ class Row:
         def exchange(ids: jax.Array) -> Operands:
             q, k = (jnp.zeros(x.shape, x.dtype) for x in (self.q, self.k))
             problem, operands = arguments.normalise(q, k, k, segment_ids=ids, **self.mask)
-            self.cut: Cut = sharding.cut_for(problem, operands, SPEC, self.strategy)
+            self.cut: Cut = dense.cut_for(problem, operands, SPEC, ContextStrategy(self.strategy))
             return jax.shard_map(own_calls, in_specs=SPEC, out_specs=PartitionSpec("context"))(
                 operands
             )
@@ -106,9 +108,9 @@ class Row:
     def seconds(self, seed: int) -> float:
         """The slowest shard's own work on the first device."""
         calls, problem = self.calls(seed), self.cut.local
-        inputs = Inputs.draw(problem, 600)
+        floats, _, d_out = jax.device_put(Trial(problem, 600).arguments)
         steps = [
-            functools.partial(_both_passes, problem, inputs.floats, call, inputs.d_out)
+            functools.partial(_both_passes, problem, floats, call, d_out)
             for call in jax.device_put(calls)
         ]
         jax.block_until_ready(steps[0]())  # compiles for all
@@ -128,7 +130,8 @@ def _keys_seen(call: Operands) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _both_passes(problem: Problem, floats: Any, call: Operands, d_out: jax.Array) -> Any:
-    runner = dispatch.decide(problem, detection.current())
+    here = detection.current()
+    runner = Runner(select(Question(problem), here).implementation, here)
     out, pull_back = jax.vjp(lambda x: runner.attend(problem, call._replace(**x)).out, floats)
     return out, pull_back(d_out)
 

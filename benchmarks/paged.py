@@ -21,8 +21,9 @@ from tabulate import tabulate
 import attention
 import levattn
 import timing
-from levattn.cli.bench import paged_trial, stock
+from levattn.cli.bench import stock
 from levattn.problem import paged
+from levattn.trials import paged as paged_trial
 from paged_workloads import PAGE_SIZE, PAGED_WORKLOADS, SEQUENCES, PagedWorkload
 
 CHAIN = 8

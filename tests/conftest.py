@@ -98,7 +98,8 @@ def clean_slate():
     """No test sees what another has enabled or logged."""
     decision_log.reset()
     yield
-    settings.replace(None)
+    settings.enable(None)
+    settings.expect_run(None)
     decision_log.reset()
 
 

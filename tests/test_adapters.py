@@ -14,7 +14,9 @@ import pytest
 
 import levattn
 from levattn import decision_log
+from levattn.problem import oracle
 from support.cases import coins, normal, quick_jit
+from support.meshes import make_mesh
 
 EYE = np.eye(24, 30, dtype=bool)
 
@@ -140,3 +142,40 @@ def test_the_flax_example_learns(monkeypatch, capsys, quick_compiles):
     )
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert last < first - 1 and decision_log.decisions()[0].backend == "flash"
+
+
+def test_flaxs_default_dropout_on_explicit_axes(devices):
+    q = np.random.default_rng(0).standard_normal((2, 16, 4, 8), "f4")
+    attend = jax.jit(
+        lambda q, k: levattn.flax_attention(
+            q, k, k, dropout_rate=0.3, dropout_rng=jax.random.key(0)
+        )
+    )
+    expected = attend(q, q[:, :, :2])
+    with jax.set_mesh(make_mesh(devices, jax.sharding.AxisType.Explicit, data=2, model=2)):
+        got = attend(*jax.device_put((q, q[:, :, :2]), jax.P("data", None, "model")))
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("attend", [levattn.dot_product_attention, levattn.flax_attention])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 4, 4), (2, 0, 4), (2, 4, 0)])
+def test_an_empty_call_gives_an_empty_result_or_zeros(attend, batch, queries, keys):
+    q, k = (jnp.ones((batch, length, 2, 8), "bfloat16") for length in (queries, keys))
+    out, pull_back = jax.vjp(attend, q, k, k)
+    assert (out.shape, out.dtype) == (q.shape, q.dtype) and not out.any()
+    assert not any(x.any() for x in pull_back(q))
+
+
+def test_a_traced_scale_is_as_accurate_as_a_constant():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 256, 2, 128))
+    q, k, v = (jnp.asarray(x, "bfloat16") for x in (q * 11, k, v))  # logits of deviation 14
+    exact = oracle.evaluate(None, q=q, k=k, v=v, scale=0.11)["out"]
+
+    def error(out):
+        assert out.dtype == q.dtype
+        return np.linalg.norm(np.float32(out) - exact)
+
+    def attend(scale):
+        return levattn.dot_product_attention(q, k, v, scale=scale)
+
+    assert error(jax.jit(attend)(0.11)) < 1.2 * error(attend(0.11))

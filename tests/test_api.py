@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import decision_log, machines
-from levattn.machines import detection
+from levattn import decision_log
+from levattn.machines import described, detection
 from levattn.problem import arguments
 from support.installs import python
 
@@ -170,7 +170,7 @@ def test_each_distinct_call_is_reported_once(caplog):
 
 @pytest.mark.parametrize(("backend", "level"), [("auto", "WARNING"), ("reference", "INFO")])
 def test_falling_to_the_reference_on_a_gpu_is_a_warning(monkeypatch, caplog, backend, level):
-    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+    monkeypatch.setattr(detection, "current", lambda: described.MACHINES["h100"])
     trace(backend=backend, precision="highest")
     assert [record.levelname for record in caplog.records] == [level]
 

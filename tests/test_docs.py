@@ -9,7 +9,7 @@ import pytest
 
 import levattn
 from levattn import cli, settings
-from levattn.machines import MACHINES
+from levattn.machines.described import MACHINES
 from support import support_table
 
 DOCS = support_table.PAGE.parent
@@ -27,7 +27,7 @@ def test_the_examples_run(quick_compiles, name):
     try:
         exec("\n".join(examples), {})
     finally:
-        settings.replace(settings.Settings())
+        settings.enable(None)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def output_of(capsys, monkeypatch):
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_yaml_examples_parse(text, tmp_path):
     kind = pytest.importorskip("levanter.main.train_lm").TrainLmConfig
-    from levattn.plugin.config import parse
+    from levanter.config import parse
 
     (tmp_path / "run.yaml").write_text(text)
     assert parse(kind, tmp_path / "run.yaml", []).attention_backend in ("auto", ["flash", "cudnn"])

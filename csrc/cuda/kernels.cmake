@@ -48,6 +48,11 @@ if("90a" IN_LIST architectures)
   target_compile_definitions(_native PRIVATE LEVATTN_HOPPER)
 endif()
 
+# For CI. A user's other nvcc may serialise an instance, and half the speed is better than no build.
+if("$ENV{LEVATTN_CHECK_WGMMA}")
+  set_property(TARGET _native PROPERTY CUDA_COMPILER_LAUNCHER "${here}/check_wgmma.sh")
+endif()
+
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(
   _native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")

@@ -9,36 +9,28 @@ import sys
 
 TYPE_CHECKING = False  # type checkers know the name, and importing `typing` slows start-up
 if TYPE_CHECKING:
-    from levattn.adapters.flax import flax_attention
-    from levattn.adapters.jax_nn import dot_product_attention
-    from levattn.api import attention, configure, enable, paged_attention
-    from levattn.problem.result import merge
-    from levattn.request import AttentionBackend
-    from levattn.selection import BackendUnavailableError
-
-__all__ = [
-    "AttentionBackend",
-    "BackendUnavailableError",
-    "attention",
-    "configure",
-    "dot_product_attention",
-    "enable",
-    "flax_attention",
-    "merge",
-    "paged_attention",
-]
+    from levattn.adapters.flax import flax_attention as flax_attention
+    from levattn.adapters.jax_nn import dot_product_attention as dot_product_attention
+    from levattn.api import attention as attention
+    from levattn.api import paged_attention as paged_attention
+    from levattn.plugin.config import configure as configure
+    from levattn.plugin.runs import enable as enable
+    from levattn.problem.result import merge as merge
+    from levattn.request import AttentionBackend as AttentionBackend
+    from levattn.selection.decision import BackendUnavailableError as BackendUnavailableError
 
 _HOMES = {
     "AttentionBackend": "levattn.request",
-    "BackendUnavailableError": "levattn.selection",
+    "BackendUnavailableError": "levattn.selection.decision",
     "attention": "levattn.api",
-    "configure": "levattn.api",
+    "configure": "levattn.plugin.config",
     "dot_product_attention": "levattn.adapters.jax_nn",
-    "enable": "levattn.api",
+    "enable": "levattn.plugin.runs",
     "flax_attention": "levattn.adapters.flax",
     "paged_attention": "levattn.api",
     "merge": "levattn.problem.result",
 }
+__all__ = sorted(_HOMES)
 
 # First use may come in the middle of a trace. Adding to jit's cache key only then would make the
 # traced function compile twice.

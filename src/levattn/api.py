@@ -1,6 +1,5 @@
-"""The public functions."""
+"""Attention on plain arrays. Each function checks its arguments, and calls `serve`."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,78 +7,12 @@ from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from levattn import request, settings, sharding
-from levattn.machines import detection
+from levattn import operations, settings
 from levattn.problem import arguments, paged
 from levattn.problem.arguments import KeyRanges
 from levattn.problem.segments import SegmentIds
-from levattn.request import ContextStrategy, RequestLike
-from levattn.selection import agreement, dispatch
-from levattn.sharding import paged as paged_sharding
-
-
-def enable(
-    backend: RequestLike = "auto",
-    *,
-    deterministic: bool = False,
-    precise_gradients: bool = False,
-    context_strategy: str = "auto",
-) -> None:
-    """Does what `attention_backend` and the other YAML keys do.
-
-    It may be called again; jitted functions then trace anew. It touches no device before
-    `jax.distributed.initialize`. In a run of several processes, call it on each.
-    """
-    from levattn import plugin  # only those who call `enable` need it
-
-    settings.replace(
-        _settings(
-            backend,
-            context_strategy,
-            deterministic=deterministic,
-            precise_gradients=precise_gradients,
-        )
-    )
-    plugin.activate()
-    agreement.join()
-
-
-def configure[Config](
-    config: Config,
-    backend: RequestLike = "auto",
-    *,
-    deterministic: bool = False,
-    precise_gradients: bool = False,
-    context_strategy: str = "auto",
-) -> Config:
-    """A copy of a Levanter config that carries our keys, as if it had been read from YAML.
-
-    They go with it through pickle and `dataclasses.replace`, and take effect wherever it is run.
-    """
-    from levattn.plugin import carrier
-
-    if not dataclasses.is_dataclass(config) or isinstance(config, type):
-        raise TypeError(f"config must be a config such as TrainLmConfig(...), got {config!r}.")
-    copy = carrier.with_keys(
-        config,
-        _settings(
-            backend,
-            context_strategy,
-            deterministic=deterministic,
-            precise_gradients=precise_gradients,
-        ),
-    )
-    if not carrier.is_enabled_by_a_call():
-        carrier.adopt(copy)
-    return copy
-
-
-def _settings(backend: RequestLike, strategy: str, **flags: bool) -> settings.Settings:
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {value!r}.")
-    chosen = ContextStrategy.parse(strategy)
-    return settings.Settings(request.parse(backend), context_strategy=chosen, **flags)
+from levattn.request import RequestLike
+from levattn.serve import serve
 
 
 def attention(
@@ -112,39 +45,20 @@ def attention(
     """Attention in this order: scale, add ALiBi and bias, soft cap, mask, softmax, dropout.
 
     Query i sees key j when every mask argument allows it. A query that sees no key gives zero
-    output and zero gradient. Scores and softmax are computed in at least float32.
+    output and zero gradient. The softmax is computed in at least float32. So are the scores, except
+    that on an accelerator `reference` may store those of 16-bit inputs as scaled float16.
 
     The arrays are [batch, length, heads, size]. docs/python-api.md describes every argument.
 
     Raises:
         BackendUnavailableError: No requested backend can serve the call. Raised while tracing.
     """
-    problem, operands = arguments.normalise(
-        q,
-        k,
-        v,
-        causal=causal,
-        causal_offset=causal_offset,
-        window=window,
-        bidirectional_window=bidirectional_window,
-        key_ranges=key_ranges,
-        segment_ids=segment_ids,
-        mask=mask,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
-        scale=scale,
-        soft_cap=soft_cap,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_key=dropout_key,
-        deterministic=deterministic,
-        precise_gradients=precise_gradients,
-        precision=precision,
-        return_lse=return_lse,
-    )
-    cut = sharding.cut_for(problem, operands, spec, context_strategy)
-    runner = dispatch.decide(cut.local, detection.holding(operands.q), backend, remarks=cut.remarks)
-    result = sharding.run(runner, cut, operands)
+    options = {
+        n: x for n, x in locals().items() if n not in ("spec", "context_strategy", "backend")
+    }
+    problem, operands = arguments.normalise(**options)
+    asked = settings.for_call(backend, context_strategy)
+    result = serve(operations.DENSE, problem, operands, asked, spec=spec)
     return tuple(result) if problem.return_lse else result.out
 
 
@@ -177,6 +91,4 @@ def paged_attention(
     problem, operands = paged.normalise(
         q, kv_pages, *tables, scale=scale, soft_cap=soft_cap, window=window, sinks=sinks
     )
-    cut = paged_sharding.cut_for(problem, operands)
-    runner = dispatch.decide(cut.local, detection.holding(operands.kv_pages), backend)
-    return paged_sharding.run(runner, cut, operands)
+    return serve(operations.PAGED, problem, operands, settings.for_call(backend))

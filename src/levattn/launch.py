@@ -1,7 +1,4 @@
-"""Run a module with the plugin loaded, where Python does not read `levattn.pth`.
-
-For example: python -m levattn.launch levanter.main.train_lm --config_path config.yaml
-"""
+"""Run a module with the plugin loaded, where Python does not read `levattn.pth`."""
 
 import importlib.util
 import runpy

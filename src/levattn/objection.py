@@ -1,5 +1,7 @@
 """What a decision says: why a backend cannot serve a call, and how a mesh cuts it."""
 
+import functools
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +17,11 @@ class Objection:
 
     def __str__(self) -> str:
         return f"{self.reason}. Fix: {self.fix}" if self.fix else self.reason
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("levattn").warning("levattn: %s", message)
 
 
 def quote(error: BaseException) -> str:

@@ -30,11 +30,6 @@ class AttentionBackend(enum.StrEnum):
 
     __hash__ = str.__hash__
 
-    @property
-    def fused(self) -> bool:
-        """A compiled kernel: its install can break, so it is probed before its first use."""
-        return self in (AttentionBackend.FLASH, AttentionBackend.CUDNN)
-
 
 class ContextStrategy(enum.StrEnum):
     """How the devices that split a row's length work together. docs/scaling.md compares them."""

@@ -1,22 +1,26 @@
-"""What `levattn.enable` set. It is part of every jit cache key: a plain global would leave cached
-traces stale."""
+"""The settings in force. They change in `levattn.enable` and where a run starts, and nowhere else.
 
-import functools
+They are part of every jit cache key: a plain global would leave cached traces stale.
+"""
+
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import jax
 
-from levattn.request import AUTO, ContextStrategy, Request, parse
+from levattn.objection import warn_once
+from levattn.request import AUTO, ContextStrategy, Request, RequestLike, parse
 
 VARIABLE = "LEVATTN_BACKEND"
 
-_enabled = jax.make_user_context(None)
+_in_force = jax.make_user_context(None)
+using = _in_force
+"""`with using(settings):` holds for this thread, within the block."""
+_enabled: "Settings | None" = None
+_unstarted: "Settings | None" = None
 
-rehearsal = jax.make_user_context(None)
-"""Set while `dispatch.rehearse` collects decisions."""
+dry_running = jax.make_user_context(None)
+"""Set while `serve.dry_run` collects decisions."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,18 @@ class Settings:
     deterministic: bool = False
     context_strategy: ContextStrategy = ContextStrategy.AUTO
     precise_gradients: bool = False
+
+    @staticmethod
+    def parse(
+        backend: RequestLike, deterministic: bool, precise_gradients: bool, context_strategy: str
+    ) -> "Settings":
+        """From the arguments of `enable` or `configure`."""
+        flags = {"deterministic": deterministic, "precise_gradients": precise_gradients}
+        for name, flag in flags.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}.")
+        strategy = ContextStrategy.parse(context_strategy)
+        return Settings(parse(backend), deterministic, strategy, precise_gradients)
 
     def __str__(self) -> str:
         """The request, and every other setting that is not at its default."""
@@ -39,29 +55,55 @@ class Settings:
 
 
 def current() -> Settings:
-    return enabled() or Settings(_from_environment(os.environ.get(VARIABLE, "")))
+    return _in_force.value or Settings(from_environment())
+
+
+def for_call(backend: RequestLike | None, context_strategy: str | None = None) -> Settings:
+    """The current ones, with what a call's own keywords override."""
+    now = current()
+    wanted = now.request if backend is None else parse(backend)
+    strategy = now.context_strategy if context_strategy is None else context_strategy
+    return replace(now, request=wanted, context_strategy=ContextStrategy.parse(strategy))
 
 
 def enabled() -> Settings | None:
-    """What a key or a call has set, which outranks the environment."""
-    return _enabled.value
+    """Those of a run whose config has no keys. They outrank the environment."""
+    return _enabled
 
 
-@functools.cache
-def _from_environment(text: str) -> Request | None:
+def from_environment() -> Request | None:
+    text = os.environ.get(VARIABLE, "").strip("\"' ")
     try:
-        return parse(text.strip("\"' ")) if text.strip("\"' ") else None
+        return parse(text) if text else None
     except ValueError as error:
         raise ValueError(f"{VARIABLE}: {error}") from None
 
 
-def replace(new: Settings | None) -> None:
+def enable(new: Settings | None) -> None:
     """For every thread, from now on. None leaves it to the environment."""
-    _enabled.set_global(new)
+    global _enabled
+    _enabled = new
+    _in_force.set_global(new)
 
 
-@contextmanager
-def using(new: Settings) -> Iterator[None]:
-    """For this thread, within the block."""
-    with _enabled(new):
-        yield
+def start_run(own: Settings | None) -> None:
+    """For every thread, until the next run. `own` is what the run's config carries."""
+    global _unstarted
+    _unstarted = None if own else _unstarted
+    _in_force.set_global(own or _enabled)
+
+
+def expect_run(own: Settings | None) -> None:
+    """Notes that a config with these settings was made or has arrived. It changes none."""
+    global _unstarted
+    _unstarted = None if own == current() else own
+
+
+def warn_of_unstarted() -> None:
+    """For when attention is used and that config has started no run: its program may never."""
+    if _unstarted not in (None, current()):
+        warn_once(
+            f"a config asks for attention_backend {_unstarted}, but no run has started with it, so "
+            f"attention is {current().request or 'stock'}. Fix: if this is that config's run, "
+            "begin it with levanter.trainer.initialize(config), or call levattn.enable"
+        )

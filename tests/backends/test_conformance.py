@@ -18,7 +18,7 @@ from levattn import request
 from levattn.backends import checkpoint_names
 from levattn.machines import detection
 from levattn.problem import oracle
-from levattn.selection import probe, select
+from levattn.selection import probe
 from support import standard_fused
 from support.cases import (
     CASES,
@@ -38,6 +38,7 @@ from support.cases import (
     runs,
     split,
 )
+from support.choices import select
 from support.hardware import skip_unless_hardware_runs
 
 SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names(

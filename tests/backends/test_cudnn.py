@@ -7,9 +7,10 @@ import jax
 import pytest
 
 import levattn
-from levattn import machines
+from levattn import operations
+from levattn.backends import cudnn
 from levattn.backends.runner import Runner
-from levattn.machines import detection
+from levattn.machines import described, detection
 from levattn.selection import probe
 from support import cudnn_double
 from support.cases import drawn, split
@@ -21,15 +22,15 @@ def backend(monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("here test_conformance.py runs the real cuDNN")
     cudnn_double.install()
-    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+    monkeypatch.setattr(detection, "current", lambda: described.MACHINES["h100"])
     monkeypatch.setenv(probe.OFF_SWITCH, "1")
     return "cudnn"
 
 
 def test_the_probe_accepts_the_graph_with_a_mask_and_the_one_without(backend):
     cudnn_double.had_a_mask.clear()
-    runner = Runner(levattn.AttentionBackend(backend), detection.current())
-    assert probe._run_once.__wrapped__(runner) is None
+    runner = Runner(cudnn.DENSE, detection.current())
+    assert probe._error.__wrapped__(operations.DENSE, runner) is None
     assert cudnn_double.had_a_mask == {False, True}
 
 

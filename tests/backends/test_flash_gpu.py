@@ -12,7 +12,6 @@ import levattn
 from levattn import decision_log
 from levattn.backends import checkpoint_names
 from levattn.backends.flash import families, plan, targets
-from levattn.machines import detection
 from levattn.problem import arguments, oracle
 from support.cases import (
     anywhere,
@@ -261,7 +260,7 @@ def test_a_scan_that_saves_the_result_compiles_to_one_forward():
     program = jax.jit(jax.grad(loss)).lower(weights, x).compile().as_text()
     assert (
         program.count(
-            f'custom_call_target="levattn_{families.of(detection.current()).name}_forward'
+            f'custom_call_target="levattn_{decision_log.decisions()[-1].implementation.name}_forward'
         )
         == 1
     )

@@ -1,5 +1,6 @@
 """The suite that every backend of `levattn.paged_attention` runs."""
 
+import contextlib
 import functools
 import re
 
@@ -12,9 +13,9 @@ from jax.sharding import AxisType, NamedSharding
 
 import levattn
 from levattn import decision_log
-from levattn.cli.bench.paged_trial import tables
 from levattn.problem import paged_oracle
 from levattn.selection import probe
+from levattn.trials.paged import tables
 from support.cases import normal, quick_jit
 from support.hardware import skip_unless_hardware_runs
 from support.meshes import collectives, make_mesh
@@ -152,16 +153,41 @@ def test_memory_does_not_grow_with_the_cache(backend, dtype):
     assert scratch(2**17) < scratch(2**10) + 2**20
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_mesh_splits_the_key_heads_and_sends_nothing(backend, devices, kind):
-    call, mesh = draw(), make_mesh(devices, kind, data=2, model=2)
-    specs = {"q": P(None, "model"), "kv_pages": P(None, None, "model")}
-    placed = {n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in call.items()}
-    with jax.set_mesh(mesh):
+def on_mesh(call, mesh, cache):
+    specs = {"q": P(None, cache[2] if len(cache) > 2 else None), "kv_pages": cache}
+    return {n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in call.items()}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "axis", "in_context"),
+    [
+        (AxisType.Auto, "tp", True),
+        (AxisType.Auto, "tp", False),
+        (AxisType.Auto, None, True),
+        (AxisType.Explicit, "tp", True),
+        ((AxisType.Explicit, AxisType.Auto), "tp", True),
+        ((AxisType.Explicit, AxisType.Auto), "model", True),
+    ],
+)
+def test_the_cache_stays_where_it_is_whatever_the_axes(backend, devices, kinds, axis, in_context):
+    call, mesh = draw(), make_mesh(devices, kinds, model=2, tp=2)
+    placed = on_mesh(call, mesh, P(None, None, axis))
+    with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
         program = compiled(backend, **EXTRAS).lower(placed).compile()
-        assert_matches(program(placed), call, **EXTRAS)
+        out = program(placed)
+    assert_matches(out, call, **EXTRAS)
     assert not collectives(program)
-    assert decision_log.decisions()[0].problem.kv_heads == 1
+    assert out.sharding.shard_shape(out.shape)[1] == (4 if axis else 8)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("cache", [P(None, None, "model"), P(None, "model")])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_cache_that_would_be_gathered_is_an_error(devices, kind, cache, transform):
+    call, mesh = draw(), make_mesh(devices, kind, model=2)
+    placed = on_mesh(call | {"kv_pages": call["kv_pages"][:, :, :2]}, mesh, cache)
+    with jax.set_mesh(mesh), pytest.raises(Exception, match=r"would gather .* 1 key heads.*Fix: "):
+        transform(lambda x: levattn.paged_attention(**x))(placed)
 
 
 def test_vmap_over_queries(backend):

@@ -10,12 +10,12 @@ import pytest
 
 import levattn
 import peaked
-from levattn import machines, request
+from levattn import request
 from levattn.backends import checkpoint_names
-from levattn.machines import detection
+from levattn.machines import described, detection
 from levattn.problem import oracle
-from levattn.selection import select
 from support.cases import problem_of, quick_jit
+from support.choices import STOCK, select
 from support.meshes import make_mesh
 
 HARD, HARDEST = "The first key's logit is 10 above the rest", "The same, 16 above"
@@ -75,7 +75,7 @@ def test_within_twice_the_error_of_unfused_attention(backend, name):
 
 @pytest.mark.parametrize("name", peaked.CHANGES)
 def test_with_the_references_16_bit_products(monkeypatch, name):
-    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+    monkeypatch.setattr(detection, "current", lambda: described.MACHINES["h100"])
     assert_precise(ours("reference", machine="h100"), name)
 
 
@@ -109,6 +109,6 @@ def test_a_second_derivative():
 def test_a_backend_that_lacks_them_declines():
     problem = problem_of(exact(HARD)[0] | {"precise_gradients": True})
     asked = request.parse("cudnn,levanter,reference")
-    decision = select(problem, machines.MACHINES["h100"], asked, from_levanter=True)
+    decision = select(problem, described.MACHINES["h100"], asked, stock=STOCK)
     assert decision.backend == "reference"
     assert str(decision).count("has no precise gradients") == 2

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import machines
 from levattn.backends.reference import factors
-from levattn.machines import detection
+from levattn.machines import described, detection
 from levattn.problem import oracle
 from support.cases import (
     assert_matches,
@@ -170,7 +169,7 @@ def test_emptied_tiles_are_not_computed_in_either_pass():
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES["h100"])
+    monkeypatch.setattr(detection, "current", lambda: described.MACHINES["h100"])
 
 
 @pytest.mark.parametrize("name", ["large-logits", "packed-one-token-each", "float16-window-packed"])

@@ -9,6 +9,7 @@ import pytest
 from levattn import cli
 from levattn.cli import doctor
 from levattn.cli.doctor import transformer_engine
+from levattn.plugin import table
 from support import installs
 from support.processes import forked
 
@@ -48,6 +49,7 @@ def test_the_report_on_an_install_without_its_module(tmp_path):
     assert {topic: report[topic]["state"] for topic in states} == states
     assert "pip install" in report["build"]["problems"][0]
     assert "unset LEVATTN_DISABLE" in report["hook"]["problems"][0]
+    assert report["patches"]["summary"].count(": applied\n") == len(table.PATCHES)
     assert "marin-levanter 0." in report["levanter"]["summary"]
 
 

@@ -37,7 +37,7 @@ def command(tmp_path, capsys, monkeypatch):
         return status, printed.err if status == 2 else printed.out
 
     yield run
-    settings.replace(None)
+    settings.enable(None)
 
 
 def calls(command, *arguments, **keys):

@@ -47,14 +47,16 @@ def test_a_sound_install_passes_doctor():
 def test_the_probe_adds_at_most_three_seconds(backend):
     program = f"""
         import time, jax
-        from levattn import AttentionBackend
+        from levattn import request
         from levattn.machines import detection
-        from levattn.selection import probe
+        from levattn.problem import LLAMA_LAYER
+        from levattn.selection import choice, probe
 
         machine = detection.current()
         jax.numpy.ones(1).block_until_ready()  # a run has started the GPU by now
         start = time.perf_counter()
-        assert (failure := probe.failure(AttentionBackend({backend!r}), machine)) is None, failure
+        question = choice.Question(LLAMA_LAYER, request.parse({backend!r}))
+        assert not (decision := probe.select_sound(question, machine)).passed_over, decision
         print(time.perf_counter() - start)
         """
     seconds = float(installs.python(program).stdout)

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 import levattn
-from levattn import AttentionBackend, decision_log, machines
-from levattn.backends import BACKENDS, reference
+from levattn import decision_log
+from levattn.backends import flash
+from levattn.backends.reference import passes as reference
 from levattn.backends.runner import Runner
-from levattn.machines import detection
+from levattn.machines import described, detection
 from levattn.selection import probe
+from levattn.trials import dense
 from support import installs
 
 Q = jax.ShapeDtypeStruct((1, 16, 1, 64), jnp.bfloat16)
@@ -95,20 +97,23 @@ def test_a_gpu_that_jax_does_not_use_is_reported(tmp_path, plugin, variables, wo
 @pytest.fixture
 def fake_flash(monkeypatch):
     """Puts other passes in the kernel's place, on an H100 that has no cuDNN."""
-    machine = dataclasses.replace(machines.MACHINES["h100"], cudnn_version=None)
+    machine = dataclasses.replace(described.MACHINES["h100"], cudnn_version=None)
     monkeypatch.setattr(detection, "current", lambda: machine)
     monkeypatch.delenv(probe.OFF_SWITCH, raising=False)
 
     def install(passes):
-        members = {name: getattr(reference, name) for name in reference.__all__}
-        monkeypatch.setitem(BACKENDS, AttentionBackend.FLASH, type("Fake", (), members | passes))
+        for name, step in (
+            {"forward": reference.forward, "backward": reference.backward} | passes
+        ).items():
+            for each in flash.DENSE:
+                monkeypatch.setitem(vars(each), name, step)
         Runner.attend.clear_cache()
 
-    probe._run_once.cache_clear()
+    probe._error.cache_clear()
     decision_log.reset()
     yield install
     Runner.attend.clear_cache()
-    probe._run_once.cache_clear()
+    probe._error.cache_clear()
 
 
 def decide(backend="auto"):
@@ -127,7 +132,7 @@ def test_a_sound_backend_is_probed_once(fake_flash):
 
     fake_flash({"backward": backward})
     assert decide().backend == decide("flash").backend == "flash"
-    assert lengths.count(128) == 1 and lengths[0] == 128 and 16 in lengths
+    assert lengths.count(128) == len(dense.PROBED) and lengths[0] == 128 and 16 in lengths
 
 
 def unregistered(problem, machine, operands):

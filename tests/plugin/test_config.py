@@ -23,7 +23,6 @@ from levanter.main.train_lm import TrainLmConfig
 from levanter.models.gpt2 import Gpt2Config
 from levanter.models.modernbert import ModernBertConfig
 
-from levattn.plugin import config as plugin
 from levattn.plugin.keys import ConfigError
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -39,8 +38,6 @@ class Small:
 
 @pytest.fixture
 def parse(tmp_path):
-    plugin.install()
-
     def parse(text="", *arguments, kind=Small):
         def main(config: kind):
             return config
@@ -169,9 +166,30 @@ def test_the_key_survives_what_levanter_does_to_configs(parse):
     assert copy.deepcopy(config) == config
 
     sent = pickle.dumps(config)
-    settings.replace(settings.Settings())  # as in a worker that has parsed nothing
+    settings.enable(None)  # as in a worker that has parsed nothing
     assert pickle.loads(sent) == config
-    assert str(settings.current().request) == "flash"
+    assert settings.current().request is None
+
+
+@dataclass
+class OwnModel:
+    attention_backend: str = "dense"
+    attn_backend: str = "eager"
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "ours"),
+    [
+        ("model: {attention_backend: sparse, attn_backend: flash}", [], None),
+        ("attention_backend: auto\nmodel: {attention_backend: sparse}", [], "auto"),
+        ("", ["--model.attention_backend", "sparse", "--attention_backend", "flash"], "flash"),
+    ],
+)
+def test_a_models_own_field_of_our_name_is_left_to_it(parse, text, arguments, ours):
+    kind = dataclasses.make_dataclass("Own", [("model", OwnModel, field(default_factory=OwnModel))])
+    config = parse(text, *arguments, kind=kind)
+    assert config.model.attention_backend == "sparse"
+    assert settings.current().request == (ours and request.parse(ours))
 
 
 def test_the_context_strategy(parse):
@@ -179,7 +197,7 @@ def test_the_context_strategy(parse):
     sent = pickle.dumps(parse(f"attention_backend: auto\n{key}: ' Gather'"))
     parse("attention_backend: auto", f"--{key}", "halo")
     assert settings.current().context_strategy == "halo"
-    assert getattr(pickle.loads(sent), key) == settings.current().context_strategy == "gather"
+    assert getattr(pickle.loads(sent), key) == "gather"
     with pytest.raises(ConfigError, match="'ring'"):
         parse(f"attention_backend: auto\n{key}: ring")
     with pytest.raises(ConfigError, match=f"{key} is heads, but attention_backend is not set"):
@@ -227,7 +245,7 @@ def test_every_main_takes_the_key(parse, name):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_parse(path):
     kind = SampleLmConfig if path.stem.startswith("sample") else TrainLmConfig
-    config = plugin.parse(kind, path, [])
+    config = levanter.config.parse(kind, path, [])
     assert config.attention_backend == "auto"
     if path.stem in ("llama_900m_saved_attention", "long_context"):
         saved = config.model.gradient_checkpointing.save_block_internals

@@ -1,6 +1,7 @@
 """Levanter's real engine on a tiny model, and the two functions that it reaches us through."""
 
 import dataclasses
+import types
 
 import equinox as eqx
 import jax
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import decision_log, machines, settings
-from levattn.machines import detection
+from levattn import decision_log, settings
+from levattn.machines import described, detection
 
 hax = pytest.importorskip("haliax")
 
@@ -21,10 +22,10 @@ from levanter.layers import kv_cache
 from levanter.layers.attention import AttentionMask
 from levanter.models.llama import LlamaConfig
 
+from levattn import serve
 from levattn.cli.bench import stock
-from levattn.cli.bench.paged_trial import tables
 from levattn.problem import paged
-from levattn.selection import dispatch
+from levattn.trials.paged import tables
 from support.cases import normal
 from support.meshes import collectives, make_mesh
 
@@ -110,12 +111,12 @@ def test_the_engines_clones_still_lose_a_prompts_full_pages(sample):
 
 
 def test_the_harness_finds_the_axis_mapping_for_its_engine():
-    from levanter.eval_harness import LevanterHarnessLM
+    from levattn.plugin import harness
 
-    levattn.enable("auto")
-    harness = object.__new__(LevanterHarnessLM)
-    harness.axis_resources = {"batch": "data"}
-    assert harness.compute_axis_resources == {"batch": "data"}
+    found = harness.generate_until(
+        lambda own: own.compute_axis_resources, types.SimpleNamespace(axis_resources={"a": "b"})
+    )
+    assert found == {"a": "b"}
 
 
 def named_call():
@@ -154,7 +155,7 @@ def test_a_named_backend_that_cannot_page_raises_and_a_tpu_keeps_levanters():
     with pytest.raises(levattn.BackendUnavailableError, match="cudnn: has no paged attention"):
         jax.eval_shape(attend, *named_call())
     levattn.enable("auto")
-    with dispatch.rehearse(machines.MACHINES["tpu"]) as decisions:
+    with serve.dry_run(described.MACHINES["tpu"]) as decisions:
         jax.eval_shape(attend, *named_call())
     assert decisions[0].backend == "levanter"
 
@@ -206,7 +207,7 @@ def test_the_cache_write_copies_no_cache(dtype):
     ],
 )
 def test_the_cache_write_follows_the_request(monkeypatch, backend, machine, ours):
-    monkeypatch.setattr(detection, "current", lambda: machines.MACHINES[machine])
+    monkeypatch.setattr(detection, "current", lambda: described.MACHINES[machine])
     levattn.enable(backend)
     program = str(
         jax.make_jaxpr(lambda *x: kv_cache.kv_update_unified_prefix(*x))(*write_arguments())

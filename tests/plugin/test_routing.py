@@ -1,8 +1,10 @@
 """Levanter's two attention functions, routed, against what they compute when left alone."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import logging
+import re
 import sys
 
 import equinox as eqx
@@ -12,8 +14,8 @@ import numpy as np
 import pytest
 
 import levattn
-from levattn import decision_log, machines, settings
-from levattn.selection import dispatch
+from levattn import decision_log, serve, settings
+from levattn.machines import described
 
 hax = pytest.importorskip("haliax")
 
@@ -23,7 +25,7 @@ from levanter.layers import attention as layers
 from levanter.layers.attention import AttentionMask
 from levanter.tracker.json_logger import JsonLoggerTracker
 
-from levattn.plugin import named, routing
+from levattn.plugin import haliax_call
 from support.meshes import collectives, make_mesh
 
 SIZES = {"batch": 2, "kv_head": 2, "q_heads_per_group": 2, "heads": 4, "head_size": 8}
@@ -145,7 +147,7 @@ def test_a_traced_scale_is_applied():
 
 def traced_problem(inputs, **options):
     levattn.enable("auto")
-    with dispatch.rehearse(machines.MACHINES["h100"]) as decisions:
+    with serve.dry_run(described.MACHINES["h100"]) as decisions:
         out = eqx.filter_eval_shape(layers.dot_product_attention, *AXES, *inputs, **options)
     assert out.dtype == inputs[0].dtype
     return decisions[0].problem
@@ -175,7 +177,7 @@ def test_the_dtype_that_the_backend_gets(given, attention_dtype, served):
 
 def test_without_a_request_the_program_is_stock():
     levattn.enable("reference")
-    settings.replace(settings.Settings())
+    settings.enable(None)
     routed = layers.dot_product_attention
 
     def program(attend):
@@ -245,7 +247,7 @@ def test_a_new_argument_is_declined_only_when_it_is_used():
     def attention(QPos, KPos, Key, query, key, value, *, gain=1.0):
         return gain * layers.dot_product_attention(QPos, KPos, Key, query, key, value)
 
-    routed = routing.route(attention, named)
+    routed = functools.partial(haliax_call.attend, attention)
     levattn.enable("reference")
     plain = routed(*AXES, *qkv(), gain=1.0)
     with pytest.raises(levattn.BackendUnavailableError, match=r"argument 'gain'.*upgrade levattn"):
@@ -258,7 +260,7 @@ def test_a_renamed_argument_is_reported(caplog):
     def attention(QPos, KPos, Key, queries, key, value):
         return layers.dot_product_attention(QPos, KPos, Key, queries, key, value)
 
-    routed = routing.route(attention, named)
+    routed = functools.partial(haliax_call.attend, attention)
     levattn.enable("reference")
     with pytest.raises(TypeError, match="has no parameter 'query'"):
         routed(*AXES, *qkv())
@@ -394,6 +396,54 @@ def test_levanters_cute_kernel_keeps_a_call_on_blackwell(monkeypatch, installed,
         q, q, q, grug.AttentionMask.causal(), implementation="gpu_fa4_cute"
     )
     levattn.enable("auto")
-    with dispatch.rehearse(machines.MACHINES["b200"]) as decisions:
+    with serve.dry_run(described.MACHINES["b200"]) as decisions:
         jax.eval_shape(attend, q)
     assert decisions[0].backend == backend and "gpu_fa4_cute" in str(decisions[0])
+
+
+class Listed(eqx.Module):
+    segment_lengths: jax.Array
+    num_segments: jax.Array
+
+
+class OlderMask(grug.AttentionMask):
+    """That of Levanter 0.2.76 to 0.2.119."""
+
+    thd_segment_metadata: Listed | None = None
+
+
+@pytest.mark.parametrize("ids", [(GRUG_IDS, GRUG_IDS), None])
+def test_a_grug_mask_that_lists_its_documents_lengths(ids):
+    x = normal("batch position heads head_size").array
+    expected = grug.attention(x, x, x, grug.AttentionMask.causal().with_segment_ids(GRUG_IDS))
+    listed = Listed(jnp.array([[4, 8, 4, 0], [8, 4, 4, 0]]), jnp.array([3, 3]))
+    levattn.enable("flash")
+    mask = OlderMask(is_causal=True, segment_ids=ids, thd_segment_metadata=listed)
+    assert_same(grug.attention(x, x, x, mask), expected)
+
+
+def test_microbatches_get_the_named_backend_and_only_their_call_is_logged():
+    from levanter import grad_accum
+
+    @eqx.filter_jit
+    def one_example(q, k, v):
+        return layers.dot_product_attention(*AXES, q, k, v).sum().scalar()
+
+    def loss(weight, inputs):
+        q, k, v = inputs
+        whole = layers.dot_product_attention(*AXES, q * weight, k, v).sum().scalar()
+        return whole + hax.vmap(one_example, "batch")(q * weight, k, v).sum(), {}
+
+    def step(weight, inputs):
+        gradient, mapping = eqx.filter_value_and_grad(loss, has_aux=True), {"batch": "data"}
+        batch = hax.Axis("batch", 4)
+        return grad_accum.microbatched(gradient, batch, 2, mapping, mapping)(weight, inputs)
+
+    levattn.enable("flash")
+    with jax.set_mesh(make_mesh(jax.devices(), data=1)):
+        program = jax.jit(step).lower(jnp.float32(1), qkv(GPT2, batch=4)).as_text()
+    assert len(re.findall(r"custom_call @levattn_[a-z]+_forward\(", program)) == 2
+    assert [(d.backend, d.problem.batch) for d in decision_log.decisions()] == [
+        ("flash", 2),
+        ("flash", 1),
+    ]

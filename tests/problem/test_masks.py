@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from levattn import AttentionBackend
+from levattn.backends import cudnn, flash, reference
 from levattn.backends.reference.tiling import Tiling
 from levattn.backends.runner import Runner
-from levattn.machines import MACHINES
+from levattn.machines.described import MACHINES
 from levattn.problem import arguments, oracle
 from levattn.problem.operands import Operands
 from support import cudnn_double
@@ -57,6 +57,9 @@ def masks(draw):
     }
 
 
+IMPLEMENTATIONS = {"flash": flash.DENSE[-1], "cudnn": cudnn.DENSE, "reference": reference.DENSE}
+
+
 @functools.cache
 def setting(dtype):
     """A call whose mask is all in its operands, its cotangent, and its problem."""
@@ -69,7 +72,7 @@ def setting(dtype):
 
 @functools.cache
 def compiled(backend, problem):
-    runner = Runner(AttentionBackend(backend), MACHINES["cpu"])
+    runner = Runner(IMPLEMENTATIONS[backend], MACHINES["cpu"])
 
     @quick_jit
     def both_passes(operands, d_out):

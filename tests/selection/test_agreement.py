@@ -1,7 +1,7 @@
 """Ranks with different machines take one backend: by description, and in two real processes."""
 
-import functools
 import os
+import re
 import subprocess
 import sys
 import time
@@ -11,34 +11,34 @@ from pathlib import Path
 import pytest
 
 import levattn
-from levattn import request, settings
-from levattn.backends.flash import families
-from levattn.machines import MACHINES
+from levattn import operations, request, settings
+from levattn.machines import detection
+from levattn.machines.described import MACHINES
 from levattn.machines.environment import Environment
 from levattn.machines.native import LoadFailure
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
-from levattn.request import AttentionBackend
-from levattn.selection import agreement, select
+from levattn.selection import agreement, probe
+from levattn.selection.choice import Question
+from support.choices import STOCK, select
 from support.processes import free_port
 
 H100 = MACHINES["h100"]
 NO_MODULE = replace(H100, build=LoadFailure(absent=True, error="ModuleNotFoundError"))
-BROKEN_CUDNN = replace(H100, failed_probes=((AttentionBackend.CUDNN, "no NVRTC"),))
+BROKEN_CUDNN = replace(H100, failed_probes=(("Problem", "cudnn", "no NVRTC"),))
 
 
-def chooser(wanted="auto", problem=LLAMA_LAYER):
-    return functools.partial(select, problem, request=request.parse(wanted), from_levanter=True)
-
-
-def agreed(machines, *args):
-    return agreement.decide(chooser(*args), dict(enumerate(machines)))
+def agreed(machines, wanted="auto", problem=LLAMA_LAYER):
+    question = Question(problem, request.parse(wanted), STOCK)
+    return agreement.decide(question, dict(enumerate(machines)))
 
 
 @pytest.mark.parametrize("name", MACHINES)
 @pytest.mark.parametrize("wanted", ["auto", "flash", "cudnn,levanter"])
 def test_equal_ranks_decide_as_one_does(name, wanted):
-    assert agreed([MACHINES[name]] * 3, wanted) == chooser(wanted)(MACHINES[name])
+    assert agreed([MACHINES[name]] * 3, wanted) == select(
+        LLAMA_LAYER, MACHINES[name], wanted, stock=STOCK
+    )
 
 
 def test_the_rank_that_holds_the_others_back_is_named():
@@ -73,12 +73,22 @@ def test_a_report_arrives_as_it_was_sent(machine):
     "odd", [replace(H100, build=replace(H100.build, architectures=("80",))), MACHINES["a100"]]
 )
 def test_all_ranks_take_one_family_of_kernels(odd):
-    decision = agreed([H100, odd])
-    assert (
-        decision.backend == "flash"
-        and families.of(agreement.with_common_kernels(H100, decision)) is families.AMPERE
+    assert agreed([H100, odd]).implementation.name == "ampere"
+    assert agreed([odd, H100]).implementation.name == "ampere"
+    assert "flash: on rank 1: has no hopper kernel" in str(agreed([H100, odd]))
+    assert agreed([H100, MACHINES["h200"]]).implementation.name == "hopper"
+
+
+def test_paged_attention_is_probed_for_the_other_ranks(monkeypatch):
+    here, problem = detection.current(), operations.PAGED.trials.PROBED[0]
+    monkeypatch.setattr(
+        probe, "_error", lambda operation, _: operation is operations.PAGED and "bad"
     )
-    assert families.of(agreed([H100, MACHINES["h200"]]).environment) is families.HOPPER
+    machines = [here, probe.with_all_done(here)]
+    assert agreed(machines).backend == "flash"
+    decision = agreed(machines, problem=problem)
+    assert decision.backend == "reference"
+    assert re.search(r"flash: on rank 1: .* probe \(bad\)", str(decision))
 
 
 def test_ranks_that_ask_for_different_backends_are_named():

@@ -7,20 +7,24 @@ import jax
 import pytest
 
 from levattn import AttentionBackend, request
-from levattn.backends import BACKENDS
-from levattn.backends.flash import families
-from levattn.machines import MACHINES, packages
+from levattn.backends import flash, reference
+from levattn.machines import packages
+from levattn.machines.described import MACHINES
 from levattn.machines.native import Build, LoadFailure
 from levattn.machines.nvidia import Driver
 from levattn.objection import Objection
+from levattn.plugin import stock_kernels
 from levattn.problem import LLAMA_LAYER
 from levattn.problem.record import FEATURES
-from levattn.selection import select
-from levattn.selection.choice import Stock
 from support.cases import CASES, MAY_DECLINE, drawn, problem_of
+from support.choices import STOCK, select
 
 H100 = MACHINES["h100"]
 NO_MODULE = LoadFailure(absent=True, error="ModuleNotFoundError: No module named 'levattn._native'")
+UNREGISTERED = tuple(
+    ("Problem", name, "No registered implementation for custom call to f")
+    for name in ("hopper", "ampere")
+)
 EXACT = {"dtype": "float32", "precision": "highest"}
 """A call that no fused GPU kernel takes."""
 
@@ -33,17 +37,9 @@ def built(**changes):
     return dataclasses.replace(H100.build, **changes)
 
 
-def decide(
-    environment=H100, backend="auto", from_levanter=False, objections=(), stock=None, **changes
-):
-    return select(
-        dataclasses.replace(LLAMA_LAYER, **changes),
-        environment,
-        request.parse(backend),
-        from_levanter=from_levanter,
-        objections=objections,
-        stock=stock,
-    )
+def decide(environment=H100, backend="auto", objections=(), stock=None, **changes):
+    problem = dataclasses.replace(LLAMA_LAYER, **changes)
+    return select(problem, environment, backend, objections=objections, stock=stock)
 
 
 def reasons(decision, backend):
@@ -86,8 +82,9 @@ def test_float32_takes_flash_up_to_tf32_and_says_what_it_computes(precision, bac
 
 
 def test_a_feature_that_a_backend_does_not_declare_is_an_objection(monkeypatch):
-    assert set(FEATURES) == BACKENDS["reference"].HONOURS
-    monkeypatch.setattr(BACKENDS["flash"], "HONOURS", BACKENDS["flash"].HONOURS - {"window"})
+    assert set(FEATURES) == reference.DENSE.honours
+    for each in flash.DENSE:
+        monkeypatch.setitem(vars(each), "honours", each.honours - {"window"})
     assert decide().backend == "flash"
     assert reasons(decide(window=9), "flash") == "does not honour window, got 9"
 
@@ -113,8 +110,8 @@ def test_every_fix_can_be_acted_on(name):
     ],
 )
 def test_blackwell_hands_a_call_back_to_levanters_own_kernel(name, installed, changes, backend):
-    stock = Stock("gpu_fa4_cute_sm100", has_blackwell_kernel=installed)
-    decision = decide(machine(name), from_levanter=True, stock=stock, **changes)
+    stock = stock_kernels.named("gpu_fa4_cute_sm100", has_blackwell_kernel=installed)
+    decision = decide(machine(name), stock=stock, **changes)
     assert decision.backend == backend
     said = "levanter runs its own" if backend == "levanter" else "flash replaces Levanter's"
     assert f"{said} gpu_fa4_cute_sm100" in str(decision)
@@ -141,7 +138,7 @@ def test_the_gpu_the_build_and_the_switch_pick_the_kernel(name, architectures, s
     build = built(architectures=tuple(architectures.split(",")))
     here = machine(name, build=build, gpu_kernel=switch)
     assert decide(here).backend == "flash"
-    assert families.of(here).name == kernel
+    assert decide(here).implementation.name == kernel
 
 
 @pytest.mark.parametrize(
@@ -197,7 +194,7 @@ def test_a_cpu_takes_flash_for_all_but_float64():
     "changes",
     [
         {"build": NO_MODULE},
-        {"failed_probes": (("flash", "wrong"),)},
+        {"failed_probes": (("Problem", "cpu", "wrong"),)},
         {"build": Build(cuda=False, ffi_version=(0, 5)), "ffi_version": (0, 4)},
     ],
 )
@@ -220,8 +217,20 @@ def test_older_gpus_get_the_reference(name, capability):
 
 
 def test_a_tpu_is_left_to_levanter_if_the_call_came_from_it():
-    assert decide(machine("tpu"), from_levanter=True).backend == "levanter"
+    assert decide(machine("tpu"), stock=STOCK).backend == "levanter"
     assert decide(machine("tpu")).backend == "reference"
+
+
+def test_a_tpu_computes_precise_gradients_with_the_reference():
+    decision = decide(machine("tpu"), stock=STOCK, precise_gradients=True)
+    assert decision.backend == "reference"
+    assert "has no precise gradients" in reasons(decision, "levanter")
+
+
+def test_a_family_that_fails_its_probe_leaves_the_call_to_the_next():
+    decision = decide(machine(failed_probes=(("Problem", "hopper", "wrong"),)), "flash")
+    assert decision.implementation.name == "ampere"
+    assert "its hopper kernel failed" in reasons(decision, "flash")
 
 
 def test_other_gpus_get_the_reference():
@@ -255,13 +264,13 @@ def test_plain_arrays_cannot_go_to_levanter():
 
 def test_an_argument_that_we_do_not_know_is_never_dropped():
     unknown = [Objection("does not know the argument 'alibi'", "upgrade")]
-    assert decide(from_levanter=True, objections=unknown).backend == "levanter"
-    assert decide(backend="reference", from_levanter=True, objections=unknown).backend is None
+    assert decide(stock=STOCK, objections=unknown).backend == "levanter"
+    assert decide(backend="reference", stock=STOCK, objections=unknown).backend is None
 
 
 def test_determinism_is_not_dropped_by_handing_the_call_back():
     unknown = [Objection("does not know the argument 'alibi'", "upgrade")]
-    call = {"from_levanter": True, "deterministic": True}
+    call = {"stock": STOCK, "deterministic": True}
     for decision in (decide(objections=unknown, **call), decide(backend="levanter", **call)):
         assert decision.backend is None
         assert "cannot promise a deterministic backward" in reasons(decision, "levanter")
@@ -289,7 +298,7 @@ def test_determinism_is_not_dropped_by_handing_the_call_back():
         ),
         ({"build": built(architectures=("100a",))}, ["sm_100a", "CUDA 13.0", "sm_90", "580.65"]),
         (
-            {"failed_probes": (("flash", "No registered implementation for custom call to f"),)},
+            {"failed_probes": UNREGISTERED},
             ["not registered for cuda", "custom call to f"],
         ),
     ],
@@ -338,7 +347,11 @@ def test_ptx_needs_a_driver_as_new_as_the_toolkit():
         (machine(cudnn_version=91001), {}, "9.10.1"),
         (machine(cudnn_version=90100), {"window": 128, "packed": False}, "9.1.0"),
         (machine("b200", compute_capability=(10, 3), cudnn_version=91002), {}, "9.10.2"),
-        (machine(failed_probes=(("cudnn", "libnvrtc.so: not found"),)), {}, "libnvrtc.so"),
+        (
+            machine(failed_probes=(("Problem", "cudnn", "libnvrtc.so: not found"),)),
+            {},
+            "libnvrtc.so",
+        ),
         (machine("a100"), {"head_size": 256}, "at most 128, got 256"),
         (machine("b200"), {"head_size": 256}, "at most 128, got 256"),  # only backward fails
         (H100, {"has_sinks": True}, "sinks"),

@@ -15,14 +15,15 @@ from jax.sharding import AxisType
 
 import levattn
 from levattn import decision_log
+from levattn.backends.runner import Runner
 from levattn.machines import detection
 from levattn.problem import arguments, oracle
 from levattn.request import ContextStrategy
-from levattn.selection import dispatch
 from levattn.sharding import context
 from levattn.sharding.context import gather, strategy
 from levattn.sharding.context.rounds import InRounds
 from support.cases import anywhere, prefix_lm, problem_of
+from support.choices import select
 from support.hardware import skip_unless_hardware_runs
 from support.meshes import (
     arrays,
@@ -334,7 +335,8 @@ def on_one_device(monkeypatch):
     def run(backend, name, inputs, d_out, **options):
         problem, whole = arguments.normalise(**inputs, **options)
         chosen, _ = context.choose(problem, ("context",), 8, True, ContextStrategy(name))
-        runner = dispatch.decide(chosen.call, detection.current(), backend)
+        here = detection.current()
+        runner = Runner(select(chosen.call, here, backend).implementation, here)
 
         def serve(own, d_out):
             own = own._replace(dropout_seeds=whole.dropout_seeds)  # they have no length to split

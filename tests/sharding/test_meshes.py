@@ -8,11 +8,11 @@ from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import levattn
-from levattn import decision_log, sharding
+from levattn import decision_log
 from levattn.backends import checkpoint_names
-from levattn.backends.runner import Runner
 from levattn.machines import detection
-from levattn.problem import arguments, oracle
+from levattn.machines.described import MACHINES
+from levattn.problem import oracle
 from levattn.request import AttentionBackend
 from support.cases import anywhere
 from support.meshes import (
@@ -111,20 +111,20 @@ def test_sizes_that_the_mesh_does_not_divide_stay_whole(devices):
 
 @pytest.mark.parametrize("backend", [AttentionBackend.FLASH, AttentionBackend.CUDNN])
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-def test_fused_backends_trace_with_local_shapes(backend, kind):
+def test_fused_backends_trace_with_local_shapes(monkeypatch, backend, kind):
+    monkeypatch.setattr(
+        detection, "holding", lambda _: MACHINES["h100" if backend == "cudnn" else "cpu"]
+    )
+    monkeypatch.setenv("LEVATTN_SKIP_PROBE", "1")
     mesh = AbstractMesh((2, 2, 2), ("data", "context", "model"), (kind,) * 3)
     inputs, _ = arrays(q_len=512, kv_heads=1, size=64, dtype=jnp.bfloat16)
     if backend == "flash":
         inputs["sinks"] = normal(4)
 
     def attend(x):
-        problem, operands = arguments.normalise(**x, causal=True, segment_ids=documents(4, 512))
-        cut = sharding.cut_for(problem, operands, P("data", "context", "model"))
-        return (
-            sharding.run(Runner(backend, detection.current()), cut, operands)
-            .out.astype(jnp.float32)
-            .sum()
-        )
+        options = {"spec": P("data", "context", "model"), "backend": backend}
+        out = levattn.attention(**x, causal=True, segment_ids=documents(4, 512), **options)
+        return out.astype(jnp.float32).sum()
 
     with jax.sharding.use_abstract_mesh(mesh):
         program = str(jax.make_jaxpr(jax.grad(attend))(inputs))
@@ -155,9 +155,10 @@ def test_inside_the_callers_shard_map(devices, manual, check_vma):
 
 @pytest.mark.usefixtures("each_backend")
 @pytest.mark.parametrize("others", [P(), P(None, None, "model")], ids=["whole", "split-heads"])
-def test_vmap_over_a_dimension_that_an_explicit_axis_splits(devices, others):
+@pytest.mark.parametrize("model", [1, 2])
+def test_vmap_over_a_dimension_that_an_explicit_axis_splits(devices, others, model):
     inputs, d_out = arrays()
-    mesh = make_mesh(devices, EXPLICIT, data=2, model=2)
+    mesh = make_mesh(devices, EXPLICIT, data=2, model=model)
     placed = jax.tree.map(
         lambda x: jax.device_put(x[:, None], NamedSharding(mesh, P("data", *others))),
         (inputs, d_out),

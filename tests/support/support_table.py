@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from levattn import request
-from levattn.backends.flash import families
-from levattn.machines import MACHINES
+from levattn.machines.described import MACHINES
+from levattn.plugin import stock_kernels
 from levattn.problem import LLAMA_LAYER
-from levattn.selection import select
+from levattn.selection.choice import Question, select
 
 PAGE = Path(__file__).parents[2] / "docs/backends.md"
 BACKENDS = ("flash", "cudnn", "reference")
@@ -42,8 +42,12 @@ FEATURES = {
 }
 
 
+def decision(backend, problem, machine):
+    return select(Question(problem, request.parse(backend), stock_kernels.named("loop")), machine)
+
+
 def choice(backend, problem, machine):
-    return select(problem, machine, request.parse(backend), from_levanter=True).backend
+    return decision(backend, problem, machine).backend
 
 
 def verdicts(problem, machine):
@@ -60,7 +64,7 @@ def feature_row(label, changes):
 def machine_row(machine):
     row = {"Device": machine.device, **verdicts(LLAMA_LAYER, machine)}
     if row["`flash`"] == "yes":
-        row["`flash`"] = f"yes ({families.of(machine).name})"
+        row["`flash`"] = f"yes ({decision('flash', LLAMA_LAYER, machine).implementation.name})"
     unpacked = dataclasses.replace(LLAMA_LAYER, packed=False)
     return row | {"Without segment ids": f"`{choice('auto', unpacked, machine)}`"}
 

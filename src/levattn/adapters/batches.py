@@ -17,6 +17,11 @@ def axes_of(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[int, ..
     return query.shape[:-3]
 
 
+def is_empty(query: jax.Array, value: jax.Array) -> bool:
+    """There is no result to compute, or no key to compute it from."""
+    return 0 in (*query.shape[:-1], *value.shape)
+
+
 def flatten(name: str, given: ArrayLike, batch: tuple[int, ...], rank: int = 3) -> jax.Array:
     """`rank` axes follow the batch's. What all examples share keeps a batch of 1."""
     x = jnp.asarray(given)
@@ -27,4 +32,4 @@ def flatten(name: str, given: ArrayLike, batch: tuple[int, ...], rank: int = 3) 
         return x.reshape(1, *rest)
     if len(own) > len(batch) or not np.all((np.array(own) == batch) | (np.array(own) == 1)):
         raise ValueError(f"{name} must broadcast to the batch axes {batch}, got {x.shape}.")
-    return jnp.broadcast_to(x.reshape(shape), (*batch, *rest)).reshape(-1, *rest)
+    return jnp.broadcast_to(x.reshape(shape), (*batch, *rest)).reshape(math.prod(batch), *rest)

@@ -1,6 +1,5 @@
 """An `attention_fn` for Flax's NNX and Linen modules. It does not import Flax."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,10 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from levattn import api
+from levattn import operations, settings
 from levattn.adapters import batches
+from levattn.problem import arguments
+from levattn.serve import serve
 
 
 # Linen passes only the arguments that the signature names, so those that we refuse are here too.
@@ -59,43 +60,21 @@ def flax_attention(
     query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
 
     batch = batches.axes_of(query, key, value)
+    shape = (*query.shape[:-1], value.shape[-1])
+    if batches.is_empty(query, value):
+        return jnp.zeros(shape, query.dtype)
     given = {"q": query, "k": key, "v": value, "bias": bias, "mask": mask}
-    arrays = {name: batches.flatten(name, x, batch) for name, x in given.items() if x is not None}
+    arrays: Any = {
+        name: batches.flatten(name, x, batch) for name, x in given.items() if x is not None
+    }
     if mask is not None:  # Flax's helpers make masks of floats
         arrays["mask"] = arrays["mask"].astype(bool)
-    rate = 0.0 if deterministic else dropout_rate
-    attend: Callable[..., jax.Array] = functools.partial(
-        api.attention,
+    problem, operands = arguments.normalise(
+        **arrays,
         causal=is_causal,
-        dropout_rate=rate,
+        dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_key=dropout_rng,
+        share_dropout=broadcast_dropout,
         precision=precision,
-        backend=backend,
     )
-    out = _head_by_head(attend, arrays) if rate and broadcast_dropout else attend(**arrays)
-    return out.reshape(*query.shape[:-1], -1)
-
-
-def _head_by_head(attend: Callable[..., jax.Array], arrays: dict[str, jax.Array]) -> jax.Array:
-    """Each head of each example is a call of its own with one key, so all drop the same weights."""
-    batch, _, heads, _ = arrays["q"].shape
-    stacked = {}
-    for name, x in arrays.items():
-        by_head = x if name in ("bias", "mask") else x.swapaxes(1, 2)
-        if name in ("k", "v"):
-            by_head = jnp.repeat(by_head, heads // x.shape[2], axis=1)
-        stacked[name] = by_head
-
-    def one(arrays: dict[str, jax.Array]) -> jax.Array:
-        as_calls = {n: x[None, :, None] if n in ("q", "k", "v") else x for n, x in arrays.items()}
-        return attend(**as_calls)[0, :, 0]
-
-    def over_first_axis(function: Callable[..., jax.Array], size: int) -> Callable[..., jax.Array]:
-        def mapped(arrays: dict[str, jax.Array]) -> jax.Array:
-            axes = {name: 0 if len(x) > 1 or size == 1 else None for name, x in arrays.items()}
-            arrays = {name: x[0] if axes[name] is None else x for name, x in arrays.items()}
-            return jax.vmap(function, (axes,))(arrays)
-
-        return mapped
-
-    return over_first_axis(over_first_axis(one, heads), batch)(stacked).swapaxes(1, 2)
+    return serve(operations.DENSE, problem, operands, settings.for_call(backend)).out.reshape(shape)

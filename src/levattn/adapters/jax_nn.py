@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from levattn import api
 from levattn.adapters import batches
+from levattn.problem import values
 
 
 def dot_product_attention(
@@ -33,9 +34,12 @@ def dot_product_attention(
     """
     query, key, value = map(jnp.asarray, (query, key, value))
     batch = batches.axes_of(query, key, value)
+    shape = (*query.shape[:-1], value.shape[-1])
+    if batches.is_empty(query, value):
+        out = jnp.zeros(shape, query.dtype)
+        return (out, jnp.full(shape[:-1], -jnp.inf, out.dtype)) if return_residual else out
     q, k, v = (batches.flatten("query", x, batch) for x in (query, key, value))
-    if isinstance(scale, jax.core.Tracer):  # kernels take the scale as a constant
-        q, scale = (q * scale).astype(q.dtype), 1.0
+    q, scale = values.fold_scale(q, scale)
 
     positions = jnp.arange(q.shape[1], dtype=jnp.int32)[None]
     start = end = window = None
@@ -67,10 +71,9 @@ def dot_product_attention(
         backend="reference" if implementation == "xla" else implementation,
     )
     if not return_residual:
-        return result.reshape(*query.shape[:-1], -1)
-    out, lse = result
-    residual = jax.lax.stop_gradient(lse).astype(out.dtype)
-    return out.reshape(*query.shape[:-1], -1), residual.reshape(query.shape[:-1])
+        return result.astype(query.dtype).reshape(shape)
+    out, lse = (x.astype(query.dtype) for x in result)
+    return out.reshape(shape), jax.lax.stop_gradient(lse).reshape(shape[:-1])
 
 
 def _sides(size: Any, longest: int) -> tuple[int, int]:

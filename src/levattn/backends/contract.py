@@ -1,16 +1,14 @@
-"""What a backend provides."""
+"""The record of something that can serve a call."""
 
-from collections.abc import Set
-from typing import Any, NamedTuple, Protocol
-
-import jax
+import enum
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
-from levattn.problem import PagedProblem, Problem
-from levattn.problem.operands import Gradients, Operands
-from levattn.problem.paged import PagedOperands
 from levattn.problem.result import Result
+from levattn.request import AttentionBackend
 
 
 class Saved(NamedTuple):
@@ -21,41 +19,45 @@ class Saved(NamedTuple):
     """A few numbers for each query, such as the log-sum-exp, in the backend's own form."""
 
 
-class Candidate[Asked](Protocol):
-    """What the selector needs, for either operation."""
+class Tier(enum.IntEnum):
+    """How fast an implementation is expected to be. `auto` tries the lowest first."""
 
-    @property
-    def HONOURS(self) -> Set[str]:
-        """Features of the problem. The selector objects to any other that is set."""
-
-    def objections(self, problem: Asked, machine: Environment) -> list[Objection]:
-        """Every other reason against the call, forward or backward. Pure."""
-
-    def notes(self, problem: Asked, machine: Environment) -> list[str]:
-        """What a user should know of how it serves the call. Pure."""
+    NATIVE = enum.auto()
+    """A fused kernel that was written for this kind of device."""
+    PORTABLE = enum.auto()
+    """Any other fused kernel."""
+    UNFUSED = enum.auto()
+    LAST_RESORT = enum.auto()
 
 
-class Backend(Candidate[Problem], Protocol):
-    def forward(self, problem: Problem, machine: Environment, operands: Operands) -> Saved:
-        """For one device's share of a call that met no objection. The scale is positive."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Implementation:
+    """A family of kernels, a route to cuDNN, the reference, or a kernel of Levanter's.
 
-    def backward(
-        self,
-        problem: Problem,
-        machine: Environment,
-        operands: Operands,
-        saved: Saved,
-        cotangent: Result,
-        wanted: Set[str],
-    ) -> Gradients:
-        """At least the `wanted` gradients, which the caller rounds to the operands' dtypes.
+    All but the two passes are pure functions of the problem and the machine.
+    """
 
-        The cotangent of the lse may be None.
-        """
+    name: str
+    backend: AttentionBackend
+    """The name by which users ask for it. One name may select several."""
+    honours: Set[str]
+    """Features of the problem. Any other that is set is an objection."""
+    tier: Callable[[Any, Environment], Tier]
+    is_offered: Callable[[Environment], bool] = lambda _: True
+    """If not, it goes unmentioned, as a kernel for CPUs does on a GPU."""
+    objections: Callable[[Any, Environment], list[Objection]] = lambda *_: []
+    """Every other reason against the call, forward or backward."""
+    notes: Callable[[Any, Environment], list[str]] = lambda *_: []
+    """What a user should know of how it serves the call."""
+    repair: Callable[[Environment], str] | None = None
+    """How to mend its install. One that has an install is probed before its first use."""
+    forward: Callable[[Any, Environment, Any], Any] | None = None
+    """(problem, machine, operands), for one device's share of a call, with a positive scale.
 
+    It gives `Saved`, or the bare output if there is no `backward`. None hands the call back.
+    """
+    backward: Callable[..., Any] | None = None
+    """(problem, machine, operands, saved, cotangent, wanted) to at least the `wanted` gradients.
 
-class PagedBackend(Candidate[PagedProblem], Protocol):
-    def attend(
-        self, problem: PagedProblem, machine: Environment, operands: PagedOperands
-    ) -> jax.Array:
-        """[tokens, heads, size] in q's dtype, with equal bits on repeats. The scale is positive."""
+    The caller rounds them to the operands' dtypes. The cotangent of the lse may be None.
+    """

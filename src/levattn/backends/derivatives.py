@@ -7,7 +7,6 @@ primitive: evaluating it gives the reference's tangents, and transposing it give
 """
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +18,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from levattn.backends import checkpoint_names, sharded_vmap
-from levattn.backends.contract import Backend, Saved
-from levattn.backends.lasting_rule import with_rule
+from levattn.backends.contract import Implementation, Saved
+from levattn.backends.nested_jvp import with_jvp
 from levattn.backends.reference import tangents
 from levattn.machines.environment import Environment
+from levattn.objection import warn_once
 from levattn.problem import Problem
 from levattn.problem.operands import DIFFERENTIABLE, Gradients, Operands
 from levattn.problem.result import Result
@@ -53,38 +53,29 @@ class Passes:
 
 @dataclass(frozen=True)
 class Route:
-    name: AttentionBackend
-    backend: Backend
+    implementation: Implementation
     problem: Problem
     machine: Environment
     passes: Passes
     under_sharded_vmap: bool
 
     def forward(self, operands: Operands) -> Saved:
-        return self.passes.forward(self.own(self.backend.forward), operands)
+        return self.passes.forward(self.own(self.implementation.forward), operands)
 
-    def own(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def own(self, step: Any) -> Callable[..., Any]:
         """One of the backend's steps, as a function of arrays."""
         bound = functools.partial(step, self.problem, self.machine)
         return sharded_vmap.locally(bound) if self.under_sharded_vmap else bound
 
     def plainly(self, operands: Operands, **changed: jax.Array) -> Result:
         """The same function, in a form that JAX can differentiate to any order."""
-        if self.name.fused:
-            _warn_once(self.name)
+        if (name := self.implementation.backend) is not AttentionBackend.REFERENCE:
+            warn_once(f"{name} has no forward-mode or second derivative, so reference computes it")
 
         def step(operands: Operands) -> Saved:
             return Saved(tangents.attend(self.problem, self.machine, operands), None)
 
         return self.passes.forward(step, operands._replace(**changed)).result
-
-
-@functools.cache
-def _warn_once(name: AttentionBackend) -> None:
-    logging.getLogger("levattn").warning(
-        "levattn: %s has no forward-mode or second derivative, so the slower reference computes it",
-        name,
-    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -115,7 +106,7 @@ def _forward(route: Route, operands: Operands) -> Saved:
         change = jax.jvp(route.plainly, primals, moves)[1]
         return saved, Saved(change, jax.tree.map(zero_from_primal, saved.stats))
 
-    return with_rule(route.forward, rule)(operands)
+    return with_jvp(route.forward, rule)(operands)
 
 
 def _backward(
@@ -123,7 +114,8 @@ def _backward(
 ) -> Gradients:
     def step(problem: Problem, machine: Environment, *arrays: Any) -> Gradients:
         operands, saved, cotangent = arrays
-        found = route.backend.backward(problem, machine, operands, saved, cotangent, wanted)
+        assert route.implementation.backward
+        found = route.implementation.backward(problem, machine, operands, saved, cotangent, wanted)
         return {name: found[name] for name in wanted}
 
     def whole(saved: Saved, operands: Operands, cotangent: Result) -> Gradients:
@@ -139,7 +131,7 @@ def _backward(
     def rule(primals: Any, moves: Any) -> tuple[Gradients, Gradients]:
         return _backward(route, wanted, *primals), jax.jvp(plainly, primals[1:], moves[1:])[1]
 
-    return with_rule(whole, rule)(saved, operands, cotangent)
+    return with_jvp(whole, rule)(saved, operands, cotangent)
 
 
 def _linear(route: Route, saved: Saved, operands: Operands, moved: Gradients) -> Result:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
+from levattn.backends.contract import Implementation
 from levattn.backends.limits import AMPERE, USE_NEWER_GPU
 from levattn.machines import packages
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build, LoadFailure
 from levattn.objection import Objection
-from levattn.request import AttentionBackend
 
 _REINSTALL = "pip install --force-reinstall --no-deps ."
 _REBUILD = "in levattn's source, with nvcc on PATH, run `{}LEVATTN_CUDA=ON " + _REINSTALL + "`"
@@ -37,25 +37,20 @@ def load_failure(environment: Environment) -> Iterator[Objection]:
         yield Objection(f"the compiled module levattn._native {state}", rebuild(environment))
 
 
-def objections(backend: AttentionBackend, environment: Environment) -> list[Objection]:
-    found = list(_failed_probe(backend, environment))
-    if backend is AttentionBackend.FLASH and isinstance(environment.build, Build):
-        found += _ffi_version(environment.build, environment)
-        if environment.platform == "cuda" and environment.build.cuda:
-            found += _gpu_code(environment.build, environment)
-    return found
+def unsuited_build(environment: Environment) -> Iterator[Objection]:
+    if isinstance(build := environment.build, Build):
+        yield from _ffi_version(build, environment)
+        if environment.platform == "cuda" and build.cuda:
+            yield from _gpu_code(build, environment)
 
 
-def _failed_probe(backend: AttentionBackend, environment: Environment) -> Iterator[Objection]:
-    error = dict(environment.failed_probes).get(backend)
-    if error is None:
-        return
-    fix = rebuild(environment) if backend is AttentionBackend.FLASH else upgrade_cudnn(environment)
+def failed_probe(implementation: Implementation, error: str, machine: Environment) -> Objection:
+    assert implementation.repair
+    name, fix = implementation.name, implementation.repair(machine)
     if any(words in error for words in _UNREGISTERED):
-        platform = environment.platform
-        yield Objection(f"its custom call is not registered for {platform} ({error})", fix)
-    else:
-        yield Objection(f"failed a small forward and backward probe ({error})", fix)
+        return Objection(f"its custom call is not registered for {machine.platform} ({error})", fix)
+    which = "" if name == implementation.backend else f"its {name} kernel "
+    return Objection(f"{which}failed a small forward and backward probe ({error})", fix)
 
 
 def _ffi_version(build: Build, environment: Environment) -> Iterator[Objection]:

@@ -9,11 +9,12 @@ from levattn.problem import AnyProblem, Problem, record
 USE_NEWER_GPU = "run on an A100 or a later GPU"
 
 AMPERE = (8, 0)
-
-NO_PRECISE_GRADIENTS = Objection("has no precise gradients", "remove attention_precise_gradients")
+BLACKWELL = (10, 0)
 
 _WORDS = {
-    "precise_gradients": NO_PRECISE_GRADIENTS,
+    "precise_gradients": Objection(
+        "has no precise gradients", "remove attention_precise_gradients"
+    ),
     "soft_cap": Objection("has no soft cap, got {}"),
     "has_sinks": Objection("has no attention sinks"),
     "has_bias": Objection("takes no bias"),
@@ -40,10 +41,7 @@ def nvidia_gpu(environment: Environment) -> Iterator[Objection]:
             f"needs an NVIDIA GPU, got platform {environment.platform}",
             "run on one, with levattn's `cuda` or `cuda12` extra",
         )
-
-
-def ampere_or_later(environment: Environment) -> Iterator[Objection]:
-    if (environment.compute_capability or AMPERE) < AMPERE:
+    elif (environment.compute_capability or AMPERE) < AMPERE:
         yield Objection(f"needs sm_80 or later, got {environment.device}", USE_NEWER_GPU)
 
 

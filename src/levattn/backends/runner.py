@@ -1,4 +1,4 @@
-"""A chosen backend on its machine, as a differentiable function."""
+"""A chosen implementation on its machine, as a differentiable function."""
 
 import dataclasses
 import functools
@@ -8,14 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from levattn.backends import BACKENDS, PAGED_BACKENDS, derivatives, sharded_vmap
-from levattn.backends.lasting_rule import with_rule
+from levattn import jax_private
+from levattn.backends import derivatives
+from levattn.backends.contract import Implementation
+from levattn.backends.nested_jvp import with_jvp
 from levattn.machines.environment import Environment
-from levattn.problem import PagedProblem, Problem
-from levattn.problem.operands import Operands
-from levattn.problem.paged import PagedOperands
-from levattn.problem.result import Result
-from levattn.request import AttentionBackend
 
 _ALONE = derivatives.Passes()
 
@@ -24,30 +21,21 @@ _ALONE = derivatives.Passes()
 class Runner:
     """Hashable, so that jit can take it as a static argument."""
 
-    backend: AttentionBackend
+    implementation: Implementation
     machine: Environment
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 3))
-    def attend(
-        self, problem: Problem, operands: Operands, passes: derivatives.Passes = _ALONE
-    ) -> Result:
+    def attend(self, problem: Any, operands: Any, passes: derivatives.Passes = _ALONE) -> Any:
         """`problem` is one step of the passes."""
         problem, operands = _with_positive_scale(problem, operands)
-        route = derivatives.Route(
-            self.backend,
-            BACKENDS[self.backend],
-            problem,
-            self.machine,
-            passes,
-            bool(sharded_vmap.explicit_axes()),
-        )
+        own = self.implementation
+        assert own.forward
+        if own.backward is None:
+            forward = functools.partial(own.forward, problem, self.machine)
+            return with_jvp(forward, refuse_derivative)(operands)
+        under_sharded_vmap = bool(jax_private.vmapped_axes()[1])
+        route = derivatives.Route(own, problem, self.machine, passes, under_sharded_vmap)
         return derivatives.attend(route, operands)
-
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def attend_paged(self, problem: PagedProblem, operands: PagedOperands) -> jax.Array:
-        problem, operands = _with_positive_scale(problem, operands)
-        attend = functools.partial(PAGED_BACKENDS[self.backend].attend, problem, self.machine)
-        return with_rule(attend, _refuse_derivative)(operands)
 
 
 def _with_positive_scale(problem: Any, operands: Any) -> tuple[Any, Any]:
@@ -59,7 +47,7 @@ def _with_positive_scale(problem: Any, operands: Any) -> tuple[Any, Any]:
     return problem, operands
 
 
-def _refuse_derivative(*_: Any) -> Any:
+def refuse_derivative(*_: Any) -> Any:
     raise NotImplementedError(
         "levattn: paged attention has no derivative. Fix: compute the loss with levattn.attention "
         "on whole sequences, or pass its inputs through jax.lax.stop_gradient"

@@ -11,17 +11,6 @@ import jax
 from jax.sharding import PartitionSpec
 
 
-def axis_environment() -> Any:
-    from jax._src.core import get_axis_env  # JAX has no public way to ask
-
-    return get_axis_env()
-
-
-def explicit_axes() -> tuple[str, ...]:
-    """Those that the enclosing vmaps have taken."""
-    return tuple(sorted(map(str, axis_environment().explicit_mesh_axis_names)))
-
-
 def locally(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which under such a vmap each device runs on its own share."""
     wrapped = jax.custom_batching.custom_vmap(function)

@@ -74,9 +74,8 @@ def _could_be_lora(config: Any) -> bool:
 def _parse(main: str, name: str, overrides: Sequence[str] = ()) -> Any:
     import levanter.config
 
-    from levattn.plugin import config as config_keys
+    import levattn.plugin  # noqa: F401  the start-up hook may be off
 
-    config_keys.install()  # the start-up hook may be off
     program = importlib.import_module(f"levanter.main.{main}")
 
     def keep(config: Any) -> Any:

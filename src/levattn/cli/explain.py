@@ -4,10 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from levattn.backends.flash import families
 from levattn.cli import UsageError, model_calls
-from levattn.machines import MACHINES
-from levattn.selection import Decision
+from levattn.machines.described import MACHINES
+from levattn.selection.decision import Decision
 
 
 def run(options: argparse.Namespace) -> int:
@@ -38,7 +37,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _flash_kernel(decision: Decision) -> str | None:
-    return families.of(decision.environment).name if decision.backend == "flash" else None
+    chosen = decision.implementation
+    return chosen.name if chosen and chosen.backend == "flash" else None
 
 
 def _as_json(decision: Decision) -> dict[str, Any]:

@@ -14,12 +14,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tabulate import tabulate
 
-from levattn import api
+from levattn import api, decision_log
 from levattn.cli import UsageError
-from levattn.cli.bench import trial
+from levattn.cli.bench import timing
 from levattn.machines import detection
 from levattn.problem import LLAMA_LAYER, Problem
-from levattn.selection import BackendUnavailableError, log
+from levattn.selection.decision import BackendUnavailableError
+from levattn.trials.dense import Trial
 
 _AXES = ("data", "context", "model")
 _TOLERANCE = 2**-5
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     rows: list[dict[str, Any]] = []
     try:
         for problem, splits in itertools.groupby(_splits(count), problem_for):
-            inputs = trial.Inputs.draw(problem, max(length // 8, 1))
+            inputs = Trial(problem, max(length // 8, 1))
             rows += _compare(splits, inputs, options.backend)
     except BackendUnavailableError as error:
         raise UsageError(str(error)) from None
@@ -78,17 +79,15 @@ def _splits(count: int) -> Iterator[_Split]:
         yield _Split((1, 2, count // 2), "heads")
 
 
-def _compare(
-    splits: Iterable[_Split], inputs: trial.Inputs, backend: str
-) -> Iterator[dict[str, Any]]:
+def _compare(splits: Iterable[_Split], inputs: Trial, backend: str) -> Iterator[dict[str, Any]]:
     alone, expected = _measure(_Split((1, 1, 1)), inputs, backend)
     for split in splits:
-        log.reset()
+        decision_log.reset()
         milliseconds, found = _measure(split, inputs, backend)
         worst = float(np.max(jax.tree.leaves(jax.tree.map(_distance, found, expected))))
         yield {
             "mesh": str(split),
-            "backend": log.decisions()[0].backend,
+            "backend": decision_log.decisions()[0].backend,
             "ms": milliseconds,
             "one_device_ms": alone,
             "distance": worst,
@@ -96,7 +95,7 @@ def _compare(
         }
 
 
-def _measure(split: _Split, inputs: trial.Inputs, backend: str) -> tuple[float, Any]:
+def _measure(split: _Split, inputs: Trial, backend: str) -> tuple[float, Any]:
     """Milliseconds, and the output with the gradients."""
     devices = np.array(jax.local_devices()[: math.prod(split.sizes)])
     mesh = Mesh(devices.reshape(split.sizes), _AXES)
@@ -104,15 +103,11 @@ def _measure(split: _Split, inputs: trial.Inputs, backend: str) -> tuple[float, 
     def place(x: jax.Array) -> jax.Array:
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*_AXES[: x.ndim])))
 
-    @jax.jit
-    def both_passes(floats: Any, arrays: Any, d_out: jax.Array) -> Any:
-        options: Any = inputs.static | {"backend": backend, "context_strategy": split.strategy}
-        out, pull_back = jax.vjp(lambda x: api.attention(**x, **arrays, **options), floats)
-        return out, pull_back(d_out)
-
-    placed = jax.tree.map(place, (inputs.floats, inputs.arrays, inputs.d_out))
+    options: Any = {"backend": backend, "context_strategy": split.strategy}
+    both_passes = inputs.program(lambda _, **call: api.attention(**call, **options))
+    placed = jax.tree.map(place, inputs.arguments)
     with jax.set_mesh(mesh):
-        seconds = trial.seconds_a_call(lambda: both_passes(*placed))
+        seconds = timing.seconds_a_call(lambda: both_passes(*placed))
         return 1000 * seconds, jax.device_get(both_passes(*placed))
 
 

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType
 
-import levattn
-from levattn import settings
+from levattn import request, serve, settings
 from levattn.cli import UsageError, configs
 from levattn.machines.environment import Environment
 from levattn.objection import quote
-from levattn.selection import Decision, dispatch
+from levattn.selection.decision import Decision
 
 _VOCABULARY = 1024
 """It does not reach attention, and finding the real one would load the tokenizer."""
@@ -41,22 +40,19 @@ class Run:
 def trace(options: argparse.Namespace, machine: Environment | None = None) -> Run:
     """The run of `options.config` on `machine`, or on this one."""
     config = configs.read(options)
-    before, has_key = settings.enabled(), settings.current().request is not None
-    if not has_key:
-        levattn.enable("auto")
+    has_key = settings.current().request is not None
+    asked = settings.current() if has_key else settings.Settings(request.AUTO)
     try:
         model = configs.model_of(config)
         mesh = _mesh(config.trainer, options.devices, 1 if machine else jax.device_count())
         microbatch = None if options.main == "sample_lm" else _microbatch(config, mesh)
-        with dispatch.rehearse(machine) as decisions:
+        with settings.using(asked), serve.dry_run(machine) as decisions:
             if microbatch is None:
                 _trace_engine(config, model, mesh)
             else:
                 _trace_model(config, model, mesh, microbatch)
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"cannot trace the model of {options.config}: {quote(error)}") from error
-    finally:
-        settings.replace(before)
     distinct = list(dict.fromkeys(decisions))
     return Run(has_key, dict(mesh.shape), microbatch, distinct)
 
@@ -137,7 +133,8 @@ def _trace_model(config: Any, model_config: Any, mesh: AbstractMesh, microbatch:
 def _trace_engine(config: Any, model_config: Any, mesh: AbstractMesh) -> None:
     """The two shapes that Levanter's engine gives the model: prefill's, then decoding's."""
     import haliax as hax
-    from levanter.inference.page_table import PageBatchInfo, PageTable
+    from levanter.inference.jit_scheduler import DecodeState
+    from levanter.inference.page_table import PageTable
 
     engine, trainer = config.engine, config.trainer
     seqs, per_seq = engine.max_seqs, engine.max_pages_per_seq
@@ -148,19 +145,8 @@ def _trace_engine(config: Any, model_config: Any, mesh: AbstractMesh) -> None:
         if not hasattr(model, "decode"):
             raise UsageError(f"{type(model).__name__} cannot sample: it has no decode method")
         table = PageTable.init(engine.max_pages or seqs * per_seq, seqs, engine.page_size, per_seq)
-        ids, by_seq = (
-            hax.zeros({"position": tokens}, jnp.int32),
-            hax.zeros({"seq": seqs}, jnp.int32),
-        )
-        batch = PageBatchInfo(
-            slot_ids=by_seq,
-            page_indices=hax.zeros({"seq": seqs, "page": per_seq}, jnp.int32),
-            seq_lens=by_seq,
-            cu_q_lens=hax.zeros({"seq": seqs + 1}, jnp.int32),
-            num_seqs=jnp.int32(0),
-            new_token_dests=ids,
-            page_size=engine.page_size,
-        )
+        ids = hax.zeros({"position": tokens}, jnp.int32)
+        _, batch = DecodeState.init(table).allocate_for_seq(ids, ids)
         model.decode(ids, model.initial_cache(table.spec(), dtype=engine.compute_dtype), batch, ids)
 
     with jax.sharding.use_abstract_mesh(mesh), hax.axis_mapping(trainer.compute_axis_mapping):

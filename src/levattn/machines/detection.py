@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from levattn import jax_private
 from levattn.machines import native, nvidia, packages
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
@@ -119,8 +120,6 @@ def _compute_capability(text: str) -> tuple[int, int]:
 
 def _cudnn_version() -> int | None:
     try:
-        from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
-
-        return check_cudnn_version() or None
+        return jax_private.cudnn_version() or None
     except (ImportError, RuntimeError):
         return None

@@ -8,7 +8,6 @@ from typing import Any
 from levattn.machines import nvidia
 from levattn.machines.native import Build, LoadFailure
 from levattn.objection import Objection
-from levattn.request import AttentionBackend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +35,8 @@ class Environment:
     """XLA's flags ask for determinism."""
     gpu_kernel: str = ""
     """The value of LEVATTN_GPU_KERNEL, which overrides the choice among flash's GPU kernels."""
-    failed_probes: tuple[tuple[AttentionBackend, str], ...] = ()
-    """Backends that failed a trial run, each with its error. `dispatch` fills it in on demand."""
+    failed_probes: tuple[tuple[str, str, str], ...] = ()
+    """The type of problem, the implementation and the error of each probe that is known to fail."""
 
     @property
     def device(self) -> str:
@@ -62,8 +61,7 @@ class Environment:
             "build": LoadFailure if "error" in fields["build"] else Build,
         }
         fields |= {name: kind(**fields[name]) for name, kind in records.items() if fields[name]}
-        probes = tuple((AttentionBackend(name), error) for name, error in fields["failed_probes"])
-        return Environment(**fields | {"failed_probes": probes})
+        return Environment(**fields)
 
 
 def _frozen(value: Any) -> Any:

@@ -53,14 +53,7 @@ def load() -> Build | LoadFailure:
     try:
         _try_loading_elsewhere()
         info = module().build_info()
-        major, minor = info["ffi_version"]
-        return Build(
-            cuda=info["cuda"],
-            architectures=tuple(info["architectures"]),
-            toolkit=info["toolkit"],
-            ffi_version=(major, minor),
-            jaxlib=info["jaxlib"],
-        )
+        return Build(**info | {"architectures": tuple(info["architectures"])})
     except Exception as error:  # a damaged extension can raise anything
         absent = isinstance(error, ModuleNotFoundError) and error.name == _NAME
         return LoadFailure(absent, quote(error))

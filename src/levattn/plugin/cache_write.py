@@ -15,17 +15,11 @@ from levattn.request import AttentionBackend
 _PARAMETERS = ["kv_pages", "t_pages", "t_slots", "new_k", "new_v", "K"]
 
 
-def route(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that is `stock` unless one of our backends is requested."""
+def write(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.Array:
     signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        if list(signature.parameters) != _PARAMETERS or not _is_ours():
-            return stock(*args, **kwargs)
-        return _write(*signature.bind(*args, **kwargs).args)
-
-    return routed
+    if list(signature.parameters) != _PARAMETERS or not _is_ours():
+        return stock(*args, **kwargs)
+    return _scatter(*signature.bind(*args, **kwargs).args)
 
 
 def _is_ours() -> bool:
@@ -36,7 +30,7 @@ def _is_ours() -> bool:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _write(
+def _scatter(
     cache: jax.Array,
     pages: jax.Array,
     slots: jax.Array,

@@ -1,77 +1,130 @@
-"""Adds our keys to every config that `levanter.config.main` parses. It touches no device."""
+"""Configs that carry our keys, through copies and pickle, to the run that follows them."""
 
-import argparse
+import copy
 import dataclasses
+import functools
 import sys
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import draccus
-from draccus.argparsing import ArgumentParser
-
 from levattn import settings
-from levattn.plugin import carrier, keys
-from levattn.request import AttentionBackend, ContextStrategy
-
-_HELP = {
-    keys.BACKEND: f"One of {', '.join(AttentionBackend)}, or a list of them, best first. "
-    "Without it, attention is stock Levanter's.",
-    keys.DETERMINISTIC: "true: attention's gradients have equal bits on repeats.",
-    keys.PRECISE_GRADIENTS: "true: they stay accurate when one key has nearly all the weight.",
-    keys.CONTEXT_STRATEGY: f"How context shards share a row: one of {', '.join(ContextStrategy)}.",
-}
+from levattn.plugin import keys
+from levattn.request import RequestLike
+from levattn.settings import Settings
 
 
-def install() -> None:
-    """Call it once `levanter.config` has been imported."""
-    # Not by attribute: the start-up hook calls this before the import statement has finished.
-    vars(sys.modules["levanter.config"])["parse"] = parse
+def configure[Config](
+    config: Config,
+    backend: RequestLike = "auto",
+    *,
+    deterministic: bool = False,
+    precise_gradients: bool = False,
+    context_strategy: str = "auto",
+) -> Config:
+    """A copy of a Levanter config that carries our keys, as if it had been read from YAML.
 
-
-def parse(
-    config_class: type,
-    config_path: Path | str | None = None,
-    args: Sequence[str] | None = None,
-    **options: Any,
-) -> Any:
-    """`draccus.parse`, which also reads our keys and enables what they ask for.
-
-    A config without them comes back as an instance of `config_class` itself.
+    They go with it through pickle and `dataclasses.replace`, and take effect when it is run.
     """
-    stock_keys = {field.name for field in dataclasses.fields(config_class)}
-    if stock_keys & _HELP.keys():  # the program has its own use for the name
-        return draccus.parse(config_class, config_path, args, **options)
-
-    parser = ArgumentParser(config_class, config_path, **options)
-    _add_options(parser.parser)
-    parser.config_class = dict  # we decode it ourselves, once our keys are out
-    raw = parser.parse_args(args)
-    carrier.forget()
-    from_environment = None if settings.enabled() else settings.current().request
-    asked = keys.take(raw, stock_keys, from_environment)
-    config = draccus.decode(config_class, raw)
-    return config if asked is None else _arrive(carrier.with_keys(config, asked))
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        raise TypeError(f"config must be a config such as TrainLmConfig(...), got {config!r}.")
+    asked = Settings.parse(backend, deterministic, precise_gradients, context_strategy)
+    configured = with_keys(config, asked)
+    settings.expect_run(asked)
+    return configured
 
 
-def _add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("levattn")
-    for key, text in _HELP.items():
-        destination = keys.from_command_line(key)
-        group.add_argument(f"--{key}", dest=destination, metavar="VALUE", help=text)
-        aliases = [f"--{key.replace('_', '-')}", *(f"--{s}.{key}" for s in keys.SECTIONS)]
-        group.add_argument(*aliases, dest=destination, help=argparse.SUPPRESS)
+def with_keys(config: Any, asked: Settings) -> Any:
+    """A copy of a stock config, or of a result of this function."""
+    assert asked.request is not None
+    keys.check_model(getattr(config, "model", None), asked.request)
+    return _instance(_with_fields(_stock_class(config)), vars(config) | keys.written(asked))
 
 
-def _arrive(config: Any) -> Any:
-    from levattn.plugin import reporting  # a run without our keys loads none of the rest
+def settings_of(config: object) -> Settings | None:
+    """What a config carries: in its own keys, or as a trainer config inside one that has them."""
+    return getattr(config, "levattn_settings", None)
 
-    carrier.adopt(config)
-    reporting.warn_at_exit_if_unused()
+
+def mark_trainers(config: Any) -> None:
+    """Marin's programs start a run with only a trainer config, so each inside gets the settings."""
+    if _has_fields(config):
+        vars(config).update(_marked(vars(config), settings_of(config)))
+
+
+def _marked(value: Any, asked: Any) -> Any:
+    """Copies only what it changes, since the stock config shares its parts."""
+    if isinstance(value, dict):
+        changes = {k: new for k, old in value.items() if (new := _marked(old, asked)) is not old}
+        return value | changes if changes else value
+    if type(value) in (list, tuple):
+        items = dict(enumerate(value))
+        return value if (new := _marked(items, asked)) is items else type(value)(new.values())
+    if not dataclasses.is_dataclass(value) or isinstance(value, type) or _has_fields(value):
+        return value
+    if isinstance(value, getattr(sys.modules.get("levanter.trainer"), "TrainerConfig", ())):
+        marked = _with_mark(_stock_class(value), asked)
+        return value if type(value) is marked else _instance(marked, vars(value))
+    state = getattr(value, "__dict__", {})
+    if (new := _marked(state, asked)) is state:
+        return value
+    vars(changed := copy.copy(value)).update(new)
+    return changed
+
+
+def _has_fields(config: object) -> bool:
+    return isinstance(getattr(type(config), "levattn_settings", None), property)
+
+
+def _stock_class(config: Any) -> type:
+    return vars(type(config)).get("levattn_stock", type(config))
+
+
+def _instance(kind: type, state: dict[str, Any]) -> Any:
+    """Skips `__init__`: the stock class's `__post_init__` has run on these values already."""
+    config: Any = object.__new__(kind)
+    vars(config).update(state)
+    mark_trainers(config)
     return config
 
 
-def _unpickle(stock: type, state: dict[str, Any]) -> Any:
-    """A config that is sent to a worker takes its keys along."""
-    config = carrier.instantiate(stock, state)
-    return config if carrier.is_enabled_by_a_call() else _arrive(config)
+@functools.cache
+def _with_fields(stock: Any) -> Any:
+    """Our keys are its fields, so that they show in the config that Levanter logs."""
+
+    def after_init(config: Any, *init_vars: Any) -> None:
+        getattr(stock, "__post_init__", lambda *_: None)(config, *init_vars)
+        mark_trainers(config)
+
+    return dataclasses.make_dataclass(
+        stock.__name__,
+        [
+            (key, kind, dataclasses.field(default=default, kw_only=True))
+            for key, (kind, default) in keys.FIELDS.items()
+        ],
+        bases=(stock,),
+        namespace={
+            "levattn_stock": stock,
+            "levattn_settings": property(lambda config: keys.read(vars(config))),
+            "__post_init__": after_init,
+            "__reduce__": lambda config: (_unpickle, (stock, vars(config))),
+        },
+        frozen=stock.__dataclass_params__.frozen,
+    )
+
+
+@functools.cache
+def _with_mark(stock: Any, asked: Settings) -> type:
+    """The class holds the settings. `dataclasses.replace` keeps that, and no dump shows it."""
+    members = {
+        "levattn_stock": stock,
+        "levattn_settings": asked,
+        "__eq__": lambda config, other: isinstance(other, stock) and vars(config) == vars(other),
+        "__reduce__": lambda config: (_unpickle, (stock, vars(config), keys.written(asked))),
+    }
+    return type(stock.__name__, (stock,), members)
+
+
+def _unpickle(stock: type, state: dict[str, Any], mark: dict[str, Any] | None = None) -> Any:
+    """Stored configs name this function, so it stays here, and takes all that it ever took."""
+    config = _instance(_with_mark(stock, keys.read(mark)) if mark else _with_fields(stock), state)
+    settings.expect_run(settings_of(config))
+    return config

@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import typing
+from collections.abc import Mapping
 from typing import Any
 
 from levattn import request
@@ -12,7 +14,13 @@ BACKEND = "attention_backend"
 DETERMINISTIC = "attention_deterministic"
 PRECISE_GRADIENTS = "attention_precise_gradients"
 CONTEXT_STRATEGY = "attention_context_strategy"
-OPTIONS = (DETERMINISTIC, PRECISE_GRADIENTS, CONTEXT_STRATEGY)
+FIELDS: dict[str, tuple[Any, Any]] = {
+    BACKEND: (str | list[str], "auto"),
+    DETERMINISTIC: (bool, False),
+    PRECISE_GRADIENTS: (bool, False),
+    CONTEXT_STRATEGY: (str, "auto"),
+}
+"""The type and the default of each in a config that carries them."""
 SECTIONS = ("model", "trainer")
 """The keys belong at the top level, but mean the same under these."""
 
@@ -24,33 +32,40 @@ class ConfigError(ValueError):
     """The config's attention settings cannot be obeyed. The message says what to change."""
 
 
-def keyword(key: str) -> str:
-    """The name of one of `OPTIONS` in `levattn.enable` and in `Settings`."""
-    return key.removeprefix("attention_")
+def written(asked: Settings) -> dict[str, Any]:
+    """As plain values: draccus dumps an enum as a Python tag that it cannot load again."""
+    assert asked.request is not None
+    names = [backend.value for backend in asked.request.backends]
+    return {
+        BACKEND: names[0] if len(names) == 1 else names,
+        DETERMINISTIC: asked.deterministic,
+        PRECISE_GRADIENTS: asked.precise_gradients,
+        CONTEXT_STRATEGY: asked.context_strategy.value,
+    }
 
 
-def from_command_line(key: str) -> str:
-    """The name under which `take` expects an override of `key`."""
-    return f"--{key}"
+def read(fields: Mapping[str, Any]) -> Settings:
+    """The inverse of `written`. A key that is left out has its default."""
+    return Settings.parse(*(fields.get(key, default) for key, (_, default) in FIELDS.items()))
 
 
 def take(
-    raw: dict[str, Any], stock_keys: set[str], default: Request | None = None
+    raw: dict[str, Any], config_class: type, default: Request | None = None
 ) -> Settings | None:
-    """Removes our keys from a config that is not yet decoded. None if it asks for nothing."""
-    found = _pop_keys(raw, stock_keys)
-    readers = {BACKEND: _request, CONTEXT_STRATEGY: _strategy}
+    """Removes our keys from a config that is not yet decoded. None if it asks for nothing.
+
+    An override from the command line stands under the name `--key`.
+    """
+    found = _pop_keys(raw, config_class)
     values = {
-        key: _one_value(key, {at: readers.get(key, _flag)(at, x) for at, x in places.items()})
+        key: _one_value(key, {at: _read(key, at, x) for at, x in places.items()})
         for key, places in found.items()
     }
-    wanted = values[BACKEND] or default
-    options = {key: values[key] for key in OPTIONS if values[key] not in (None, False, "auto")}
+    wanted = values.pop(BACKEND) or default
+    options = {key: x for key, x in values.items() if x not in (None, FIELDS[key][1])}
     for key, value in options.items():
         _needs_our_backends(f"{key} is {str(value).lower()}", wanted)
-    if wanted is None:
-        return None
-    return Settings(wanted, **{keyword(key): value for key, value in options.items()})
+    return None if wanted is None else read({BACKEND: wanted} | options)
 
 
 def _needs_our_backends(wish: str, wanted: Request | None) -> None:
@@ -83,33 +98,45 @@ def check_model(model: object, wanted: Request) -> None:
             )
 
 
-def _pop_keys(raw: dict[str, Any], stock_keys: set[str]) -> dict[str, dict[str, Any]]:
+def _pop_keys(raw: dict[str, Any], config_class: type) -> dict[str, dict[str, Any]]:
     """For each of our keys, its values by the place where they stood."""
-    found: dict[str, dict[str, Any]] = {key: {} for key in (BACKEND, *OPTIONS)}
+    found: dict[str, dict[str, Any]] = {key: {} for key in FIELDS}
     for key, places in found.items():
-        if (place := from_command_line(key)) in raw:
+        if (place := f"--{key}") in raw:
             places[place] = raw.pop(place)
 
     sections = {"": raw} | {f"{s}.": raw[s] for s in SECTIONS if isinstance(raw.get(s), dict)}
     for prefix, section in sections.items():
-        for written in list(section):
-            if not prefix and written in stock_keys:
-                continue
+        declared = typing.get_type_hints(config_class).get(prefix[:-1]) if prefix else config_class
+        own = _own_fields(declared, section)
+        for spelt in [name for name in section if name not in own]:
             # Levanter joins the files of --configs, which leaves a byte-order mark on a key.
-            key = str(written).lstrip("\ufeff").strip().lower().replace("-", "_")
-            if key == _LEVANTERS_KEY and (prefix != "model." or _is_ours(section[written])):
+            key = str(spelt).lstrip("\ufeff").strip().lower().replace("-", "_")
+            if key == _LEVANTERS_KEY and (prefix != "model." or _is_ours(section[spelt])):
                 key = BACKEND
             if key in found:
-                found[key][f"{prefix}{written}"] = section.pop(written)
-            elif key != _LEVANTERS_KEY and (
-                close := difflib.get_close_matches(key, found, 1, 0.85)
-            ):
-                raise ConfigError(f"There is no key {prefix}{written}. Did you mean {close[0]}?")
+                found[key][f"{prefix}{spelt}"] = section.pop(spelt)
+            elif close := difflib.get_close_matches(key, found, 1, 0.85):
+                raise ConfigError(f"There is no key {prefix}{spelt}. Did you mean {close[0]}?")
     return found
 
 
+def _own_fields(declared: Any, section: dict[str, Any]) -> set[str]:
+    """Those of the class that a section decodes to. They are the program's, whatever their names.
+
+    Levanter's own key is not among them, as people write our backends under it.
+    """
+    fields: list[Any] = []
+    for kind in typing.get_args(declared) or [declared]:
+        if hasattr(kind, "get_known_choices"):
+            choice = section.get("type", kind.default_choice_name())
+            kind = kind.get_known_choices().get(str(choice), kind)
+        fields += dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return {f.name for f in fields if f.name != _LEVANTERS_KEY or "Backend" not in str(f.type)}
+
+
 def _levanters_names() -> list[str]:
-    # Imported late, as this module loads in the middle of Levanter's own imports.
+    # Imported late: `enable` loads this module, and must work without Levanter.
     from levanter.layers.attention import AttentionBackend as Levanters
 
     return [backend.value for backend in Levanters]
@@ -124,7 +151,18 @@ def _is_ours(value: object) -> bool:
     return "," in value or (bool(close) and close[0] not in _levanters_names())
 
 
-def _request(place: str, value: Any) -> Request:
+def _read(key: str, place: str, value: Any) -> Any:
+    if key not in (BACKEND, CONTEXT_STRATEGY):
+        return _flag(place, value)
+    if key == BACKEND:
+        _check_backend(place, value)
+    try:
+        return request.parse(value) if key == BACKEND else ContextStrategy.parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{place}: {error}") from None
+
+
+def _check_backend(place: str, value: Any) -> None:
     if value is None:
         raise ConfigError(
             f"{place} is empty. Fix: name one of {', '.join(AttentionBackend)}, "
@@ -137,17 +175,6 @@ def _request(place: str, value: Any) -> Request:
                 f"`{BACKEND}: levanter` and `model.{_LEVANTERS_KEY}: {cleaned}`, "
                 f"or name one of {', '.join(AttentionBackend)}"
             )
-    try:
-        return request.parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{place}: {error}") from None
-
-
-def _strategy(place: str, value: object) -> ContextStrategy:
-    try:
-        return ContextStrategy.parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{place}: {error}") from None
 
 
 def _flag(place: str, value: object) -> bool:
@@ -160,8 +187,8 @@ def _flag(place: str, value: object) -> bool:
 
 
 def _one_value(key: str, by_place: dict[str, Any]) -> Any:
-    if from_command_line(key) in by_place:
-        return by_place[from_command_line(key)]
+    if f"--{key}" in by_place:
+        return by_place[f"--{key}"]
     if len(set(by_place.values())) > 1:
         listed = " and ".join(f"{place} is {value}" for place, value in by_place.items())
         raise ConfigError(f"{listed}. Fix: keep only {key}, at the top level")

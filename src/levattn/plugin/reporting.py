@@ -1,29 +1,26 @@
 """Puts decisions into Levanter's tracker, and warns of a key that no call ever met."""
 
 import atexit
-import functools
 import sys
 
-import levanter.tracker
-
-from levattn import settings
-from levattn.selection import Decision, log
-
-_routed = False
+from levattn import decision_log, settings
 
 
-def note_call() -> None:
-    global _routed
-    _routed = True
+def follow_decisions(*, expects_calls: bool = False) -> None:
+    """With `expects_calls`, it is a mistake if the process ends before the next call of this."""
+    decision_log.add_listener(_update_summary)
+    atexit.unregister(_warn_if_unused)
+    if expects_calls:
+        atexit.register(_warn_if_unused)
 
 
-def update_summary(_: Decision) -> None:
+def _update_summary(_: object) -> None:
     """A run may make several distinct calls, so each decision rewrites the whole summary."""
     try:
-        tracker = levanter.tracker.current_tracker()
-    except RuntimeError:  # a model used outside a run has no tracker
+        tracker = sys.modules["levanter.tracker"].current_tracker()
+    except (KeyError, RuntimeError):  # a model used outside a run has no tracker
         return
-    decisions = log.decisions()
+    decisions = decision_log.decisions()
     backends = dict.fromkeys(str(decision.backend) for decision in decisions)
     tracker.log_summary(
         {
@@ -33,15 +30,10 @@ def update_summary(_: Decision) -> None:
     )
 
 
-@functools.cache
-def warn_at_exit_if_unused() -> None:
-    atexit.register(_warn_if_unused)
-
-
 def _warn_if_unused() -> None:
     wanted, crashed = settings.current().request, hasattr(sys, "last_exc")
-    if wanted is not None and not (_routed or crashed or log.decisions()):
-        log.logger.warning(
+    if wanted is not None and not (crashed or decision_log.decisions()):
+        decision_log.logger.warning(
             "levattn: attention_backend is %s, but no attention call was routed, so it had no "
             "effect. A model that calls none of Levanter's attention functions "
             "is not routed. Fix: remove the key",

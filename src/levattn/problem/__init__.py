@@ -1,8 +1,7 @@
 """What a call asks for and what it means. It knows no backend."""
 
 from levattn.problem.paged import PagedProblem
-from levattn.problem.record import LLAMA_LAYER, Problem
-
-__all__ = ["LLAMA_LAYER", "AnyProblem", "PagedProblem", "Problem"]
+from levattn.problem.record import LLAMA_LAYER as LLAMA_LAYER
+from levattn.problem.record import Problem
 
 AnyProblem = Problem | PagedProblem

@@ -44,8 +44,12 @@ def normalise(
     precise_gradients: bool | None = None,
     precision: PrecisionLike = None,
     return_lse: bool = False,
+    share_dropout: bool = False,
 ) -> tuple[Problem, Operands]:
-    """The arguments are those of `levattn.attention`."""
+    """The arguments are those of `levattn.attention`.
+
+    With `share_dropout`, all heads of all examples drop the same weights.
+    """
     q, k, v = _qkv(q, k, v)
     batch, q_len, heads, head_size = q.shape
     _, kv_len, kv_heads, value_size = v.shape
@@ -56,7 +60,12 @@ def normalise(
     window = values.count("window", window, least=1)
     bidirectional_window = values.count("bidirectional_window", bidirectional_window, least=0)
     dropout_rate = _dropout_rate(dropout_rate, dropout_key)
-    q_ids = kv_ids = None
+    q_ids = kv_ids = seeds = None
+    if dropout_rate:
+        seeds = dropout.draw_seeds(
+            _key(dropout_key), *((1, 1) if share_dropout else (batch, heads))
+        )
+        seeds = jnp.broadcast_to(seeds, (batch, heads, 2))
     if segment_ids is not None:
         q_ids, kv_ids = segments.normalise(segment_ids, batch, q_len, kv_len)
     ranges = _key_ranges(key_ranges, batch, q_len)
@@ -84,9 +93,7 @@ def normalise(
         else values.per_head("alibi_slopes", alibi_slopes, heads),
         diagonals=None if alibi_slopes is None else jnp.broadcast_to(diagonals, (batch,)),
         sinks=None if sinks is None else values.per_head("sinks", sinks, heads),
-        dropout_seeds=(
-            dropout.draw_seeds(_key(dropout_key), batch, heads) if dropout_rate else None
-        ),
+        dropout_seeds=seeds,
     )
     problem = Problem(
         batch=batch,

@@ -77,6 +77,17 @@ def scale(value: float, dtype: np.dtype) -> float:
     return given
 
 
+def fold_scale(q: jax.Array, value: Any) -> tuple[jax.Array, Any]:
+    """Kernels take the scale as a constant, so a traced one goes into q.
+
+    The product is at least float32: rounding it to 16 bits would shift large logits.
+    """
+    if not isinstance(value, jax.core.Tracer):
+        return q, value
+    wide = q.dtype if q.dtype.itemsize > 2 else jnp.float32
+    return q.astype(wide) * jnp.asarray(value, wide), 1.0
+
+
 def soft_cap(value: float | None) -> float | None:
     if value is None or np.array_equal(_static("soft_cap", value), math.inf):
         return None

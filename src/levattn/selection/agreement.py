@@ -8,21 +8,17 @@ it does not matter which ranks trace which functions.
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 
-from levattn import settings
-from levattn.backends import BACKENDS
-from levattn.backends.flash import families
+from levattn import jax_private, settings
 from levattn.machines import detection
 from levattn.machines.environment import Environment
-from levattn.objection import Objection
-from levattn.problem import LLAMA_LAYER
-from levattn.request import AttentionBackend, Request
-from levattn.selection import log, probe
-from levattn.selection.choice import Decision, select
+from levattn.objection import Objection, warn_once
+from levattn.selection import probe
+from levattn.selection.choice import Candidate, Question, candidates, select
+from levattn.selection.decision import Decision
 
 WAIT_SECONDS = 40.0
 """For the other ranks' reports. It leaves time to stop a misconfigured run within a minute."""
@@ -42,67 +38,31 @@ def own_machine() -> Environment:
         return detection.current()
 
 
-def is_spokesman() -> bool:
-    """Whether this rank logs what all have decided."""
-    return not needed() or jax.process_index() == 0
+def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
+    """The best implementation that every rank's machine can run. Pure.
 
-
-def join() -> None:
-    """Publishes this rank's environment once the run has begun, and touches nothing before."""
-    if jax.distributed.is_initialized():
-        _publish()
-    elif not hasattr(initialize := jax.distributed.initialize, "levattn_publishes"):
-
-        @functools.wraps(initialize)
-        def initialize_and_publish(*args: Any, **kwargs: Any) -> None:
-            initialize(*args, **kwargs)
-            _publish()
-
-        initialize_and_publish.levattn_publishes = True  # type: ignore[attr-defined]
-        jax.distributed.initialize = initialize_and_publish
-
-
-def decide(choose: Callable[..., Decision], machines: Mapping[int, Environment]) -> Decision:
-    """The best backend that every rank's machine can run. Pure.
-
-    `choose` is `select` with all but the environment bound. The lowest rank's order of
-    preference holds, and an objection that only some ranks have names them.
+    The lowest rank's order of preference holds, and an objection that only some ranks have names
+    them.
     """
-    ranks = _by_value(_on_one_family(machines))
+    ranks = _by_value(machines)
+    offers = {machine: candidates(question, machine) for machine in ranks}
 
-    # An objection to everything makes the selector list all its candidates.
-    listing = choose(next(iter(ranks)), objections=[Objection("", "")])
-    candidates = [backend for backend, _ in listing.passed_over] + [listing.backend]
-    passed_over: list[tuple[AttentionBackend, Objection]] = []
-    for backend in filter(None, dict.fromkeys(candidates)):
+    def for_all(candidate: Candidate) -> Candidate:
+        wanted = candidate.implementation
+        absent = [Objection(f"has no {wanted.name} kernel")]
         objectors: dict[Objection, list[int]] = {}
-        for machine, its_ranks in ranks.items():
-            for _, objection in choose(machine, request=Request((backend,))).passed_over:
-                objectors.setdefault(objection, []).extend(its_ranks)
-        if not objectors:
-            return dataclasses.replace(listing, backend=backend, passed_over=tuple(passed_over))
-        for objection, who in objectors.items():
-            if len(who) < len(machines):
-                objection = Objection(f"on {_name(who)}: {objection.reason}", objection.fix)
-            passed_over.append((backend, objection))
-    return dataclasses.replace(listing, backend=None, passed_over=tuple(passed_over))
+        for machine, offered in offers.items():
+            own = next((c.objections for c in offered if c.implementation is wanted), absent)
+            for objection in own:
+                objectors.setdefault(objection, []).extend(ranks[machine])
+        found = [
+            Objection(f"on {_name(who)}: {x.reason}", x.fix) if len(who) < len(machines) else x
+            for x, who in objectors.items()
+        ]
+        return dataclasses.replace(candidate, objections=tuple(found))
 
-
-def with_common_kernels(own: Environment, decision: Decision) -> Environment:
-    """This rank's machine, held to the family of kernels that `decide` chose."""
-    agreed = families.of(decision.environment)
-    return dataclasses.replace(own, gpu_kernel=agreed.name) if agreed.on_gpu else own
-
-
-def _on_one_family(machines: Mapping[int, Environment]) -> Mapping[int, Environment]:
-    """GPUs whose kernels differ would compile different programs. All run the most general."""
-    on_gpus = {rank: machine for rank, machine in machines.items() if machine.platform == "cuda"}
-    if len({families.of(machine) for machine in on_gpus.values()}) <= 1:
-        return machines
-    common = families.GPU[-1].name
-    return {**machines} | {
-        rank: dataclasses.replace(machine, gpu_kernel=common) for rank, machine in on_gpus.items()
-    }
+    first = next(iter(ranks))
+    return select(question, first, [for_all(candidate) for candidate in offers[first]])
 
 
 def check_requests(requests: Mapping[int, str]) -> None:
@@ -125,7 +85,7 @@ def _by_value[Value](values: Mapping[int, Value]) -> dict[Value, list[int]]:
 @functools.cache
 def machines() -> dict[int, Environment]:
     """The environment of each rank that has published one."""
-    _publish()
+    publish()
     deadline = time.monotonic() + WAIT_SECONDS
     while True:
         entries = _read(_FOLDER)
@@ -135,40 +95,30 @@ def machines() -> dict[int, Environment]:
     check_requests(_read(_REQUESTS))
     found = {rank: Environment.from_json(text) for rank, text in entries.items()}
     if silent := [rank for rank in range(jax.process_count()) if rank not in found]:
-        log.logger.warning(
-            "levattn: heard nothing from %s in %.0f s, so the choice of backend may not suit "
-            "all ranks. Fix: set attention_backend, or call levattn.enable, on every rank",
-            _name(silent),
-            WAIT_SECONDS,
+        warn_once(
+            f"heard nothing from {_name(silent)} in {WAIT_SECONDS:.0f} s, so the choice may not "
+            "suit all ranks. Fix: set attention_backend, or call levattn.enable, on every rank"
         )
     return found
 
 
+def publish() -> None:
+    """Reports this rank once the run has begun, and touches nothing before."""
+    if needed():
+        _publish()
+
+
 @functools.cache
 def _publish() -> None:
-    if not needed():
-        return
-    # A rank that was restarted finds its earlier reports.
-    for folder, text in ((_REQUESTS, str(settings.current())), (_FOLDER, _probed().to_json())):
-        _store().key_value_set(f"{folder}{jax.process_index()}", text, allow_overwrite=True)
+    here, asked = probe.with_all_done(own_machine()), str(settings.current())
+    for folder, text in ((_REQUESTS, asked), (_FOLDER, here.to_json())):
+        key = f"{folder}{jax.process_index()}"
+        jax_private.coordinator.key_value_set(key, text, allow_overwrite=True)  # after a restart
 
 
 def _read(folder: str) -> dict[int, str]:
-    return {int(key.rpartition("/")[2]): text for key, text in _store().key_value_dir_get(folder)}
-
-
-def _probed() -> Environment:
-    """This machine with its probes done: other ranks cannot ask for one later."""
-    machine = own_machine()
-    usable = [name for name in BACKENDS if select(LLAMA_LAYER, machine, Request((name,))).backend]
-    failed = tuple((name, error) for name in usable if (error := probe.failure(name, machine)))
-    return dataclasses.replace(machine, failed_probes=failed)
-
-
-def _store() -> Any:
-    from jax._src.distributed import global_state  # JAX has no public name for its client
-
-    return global_state.client
+    entries = jax_private.coordinator.key_value_dir_get(folder)
+    return {int(key.rpartition("/")[2]): text for key, text in entries}
 
 
 def _name(ranks: Sequence[int]) -> str:

@@ -3,68 +3,106 @@
 import dataclasses
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from levattn.backends.runner import Runner
+from levattn.backends.nested_jvp import with_jvp
+from levattn.backends.runner import Runner, refuse_derivative
+from levattn.objection import Objection
 from levattn.problem import PagedProblem
 from levattn.problem.paged import PagedOperands
-from levattn.sharding import cutting, local, placement
-from levattn.sharding.cutting import Axes
+from levattn.sharding import placement
+from levattn.sharding.cut import Cut
 
 
-@dataclass(frozen=True)
-class PagedCut:
-    local: PagedProblem
-    mesh: Mesh | AbstractMesh | None = None
-    heads: Axes = ()
+class PagedCut(Cut):
+    @property
+    def local(self) -> PagedProblem:
+        return _share(self.whole, self.size(self.heads))
 
-
-def cut_for(problem: PagedProblem, operands: PagedOperands, heads: Axes | None = None) -> PagedCut:
-    """`heads` is the axes that split the cache's heads, if the caller knows them."""
-    mesh = placement.mesh_of(operands.kv_pages)
-    if placement.is_trivial(mesh):
-        return PagedCut(problem)
-    wanted = placement.axes_of(operands.kv_pages, mesh)[2] if heads is None else heads
-    free = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
-    axes = cutting.claim(free, wanted, problem.kv_heads)
-    if whole := [axis for axis in wanted if free.get(axis, 1) > 1 and heads is not None]:
-        raise ValueError(
-            f"The cache's heads are split over {tuple(wanted)}, but {whole[0]!r} does not divide "
-            f"its {problem.kv_heads} key heads, so every call would gather the cache. "
-            "Fix: split it over fewer devices"
+    def specs(self, operands: PagedOperands) -> PagedOperands:
+        return jax.tree.map(lambda _: PartitionSpec(), operands)._replace(
+            q=PartitionSpec(None, self.heads),
+            kv_pages=PartitionSpec(None, None, self.heads),
+            sinks=None if operands.sinks is None else PartitionSpec(self.heads),
         )
-    kv_heads = problem.kv_heads // math.prod(mesh.shape[axis] for axis in axes)
-    own = dataclasses.replace(problem, kv_heads=kv_heads, heads=kv_heads * problem.group)
-    return PagedCut(own, mesh, axes)
+
+    def attend(self, runner: Runner, operands: PagedOperands) -> jax.Array:
+        if not self.left_to_xla:
+            return runner.attend(self.local, operands)
+        attend = functools.partial(_like_the_cache, runner, self.whole)
+        if self.mesh and self.mesh.explicit_axes:
+            attend = jax.sharding.auto_axes(attend, out_sharding=self.specs(operands).q)
+        return attend(operands)
 
 
-def run(runner: Runner, cut: PagedCut, operands: PagedOperands) -> jax.Array:
-    """[tokens, heads, size], with its heads split like the cache's."""
-    operands = local.vary_alike(operands)
-    if cut.mesh is None:
-        return runner.attend_paged(cut.local, operands)
-    return _run_sharded(runner, cut, operands)
+def cut_for(
+    problem: PagedProblem, operands: PagedOperands, spec: PartitionSpec | None, _strategy: object
+) -> PagedCut:
+    """`spec` is the cache's sharding, if the caller knows it."""
+    cache, mesh = operands.kv_pages, placement.mesh_of(operands.kv_pages)
+    if placement.is_trivial(mesh):
+        return PagedCut(whole=problem)
+    splits = placement.dimensions(placement.spec_of(cache) if spec is None else spec, 4)
+    if spec is None and isinstance(cache, jax.core.Tracer):  # only XLA knows about its Auto axes
+        if not mesh.manual_axes and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            return PagedCut(whole=problem, mesh=mesh, heads=splits[2], left_to_xla=mesh.axis_names)
+        splits[2] = placement.axes_of(cache, mesh)[2]  # inside a `shard_map` it cannot be asked
+    splits = [tuple(axis for axis in axes if axis not in mesh.manual_axes) for axes in splits]
+    counts = [math.prod(mesh.shape[axis] for axis in axes) for axes in splits]
+    if objection := _against(problem, counts):
+        return PagedCut(whole=problem, objections=(objection,))
+    return PagedCut(whole=problem, mesh=mesh, heads=splits[2])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_sharded(runner: Runner, cut: PagedCut, operands: PagedOperands) -> jax.Array:
-    mesh, heads = cut.mesh, cut.heads
-    assert mesh is not None
-    specs: Any = jax.tree.map(lambda _: PartitionSpec(), operands)._replace(
-        q=PartitionSpec(None, heads),
-        kv_pages=PartitionSpec(None, None, heads),
-        sinks=None if operands.sinks is None else PartitionSpec(heads),
+def _against(problem: PagedProblem, counts: list[int]) -> Objection | None:
+    """`counts` is the number of parts into which each of the cache's axes is split."""
+    if math.prod(counts) == counts[2] and problem.kv_heads % counts[2] == 0:
+        return None
+    return Objection(
+        f"would gather the cache in every call: it has {problem.kv_heads} key heads, and its "
+        f"[pages, slots, heads, size] are split into {counts} parts",
+        "split only its heads, over a number of devices that divides the key heads",
     )
-    if mesh.explicit_axes:
-        operands = jax.tree.map(functools.partial(placement.reshard, mesh), operands, specs)
-    return jax.shard_map(
-        lambda own: runner.attend_paged(cut.local, local.vary_alike(own)),
-        mesh=mesh,
-        axis_names=frozenset(mesh.axis_names) - set(mesh.manual_axes),
-        in_specs=(specs,),
-        out_specs=specs.q,
-    )(operands)
+
+
+def _share(problem: PagedProblem, parts: int) -> PagedProblem:
+    return dataclasses.replace(
+        problem, kv_heads=problem.kv_heads // parts, heads=problem.heads // parts
+    )
+
+
+def _like_the_cache(runner: Runner, problem: PagedProblem, operands: PagedOperands) -> jax.Array:
+    """Cuts the call while XLA partitions the program, which is when the cache's sharding shows.
+
+    Whatever has heads gets the cache's four axes, so that one sharding suits them all.
+    """
+
+    def attend(own: PagedOperands) -> jax.Array:
+        share = _share(problem, problem.heads // own.q.shape[2])
+        plain = own._replace(q=own.q[0], sinks=jax.tree.map(lambda x: x.ravel(), own.sinks))
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # XLA has done the cutting
+            return runner.attend(share, plain)[None]
+
+    def partition(mesh: Mesh, arguments: tuple[Any], _result: Any) -> Any:
+        cache = arguments[0].kv_pages
+        parts = zip(cache.shape, cache.sharding.shard_shape(cache.shape), strict=True)
+        if objection := _against(problem, [whole // part for whole, part in parts]):
+            raise ValueError(f"levattn.paged_attention {objection}")
+        whole = NamedSharding(mesh, PartitionSpec())
+        wanted = jax.tree.map(lambda x: cache.sharding if x.ndim == 4 else whole, arguments)
+        return mesh, attend, cache.sharding, wanted
+
+    def rule(_mesh: Mesh, types: list[Any], _results: Any) -> str:
+        """No two operands share a factor, so that none can impose its sharding on the cache."""
+        names = [" ".join(f"x{i}_{j}" for j in range(x.rank)) for i, x in enumerate(types)]
+        return f"{', '.join(names)} -> {names[0]}"
+
+    split = custom_partitioning(attend)
+    split.def_partition(partition, sharding_rule=rule)
+    sinks = jax.tree.map(lambda x: x.reshape(1, 1, -1, 1), operands.sinks)
+    each = with_jvp(jax.custom_batching.sequential_vmap(lambda own: split(own)), refuse_derivative)
+    return each(operands._replace(q=operands.q[None], sinks=sinks))[0]

@@ -8,20 +8,14 @@ on the documents in a row, which training cannot know, and backward's workspace 
 from collections.abc import Iterator
 
 from levattn.backends import limits
+from levattn.backends.contract import Implementation, Tier
 from levattn.backends.cudnn.graph import Graph
 from levattn.backends.cudnn.passes import backward, forward
 from levattn.backends.install import upgrade_cudnn
 from levattn.machines.environment import Environment, cudnn_release
 from levattn.objection import Objection
 from levattn.problem import Problem
-
-__all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
-
-# It would round a bias and its gradient to 16 bits. A precision comes only with float32.
-HONOURS = frozenset(
-    {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
-    | {"has_mask", "mask_per_head", "deterministic", "precision", "return_lse", "partial_keys"}
-)
+from levattn.request import AttentionBackend
 
 _HOPPER = (9, 0)
 
@@ -33,10 +27,9 @@ _MAX_GRID = 65535
 """Batch and heads each index a CUDA grid dimension."""
 
 
-def objections(problem: Problem, machine: Environment) -> list[Objection]:
+def _objections(problem: Problem, machine: Environment) -> list[Objection]:
     return [
         *limits.nvidia_gpu(machine),
-        *limits.ampere_or_later(machine),
         *_install(machine),
         *_sixteen_bits(problem),
         *limits.sizes_up_to(_size_limit(machine), problem),
@@ -46,8 +39,10 @@ def objections(problem: Problem, machine: Environment) -> list[Objection]:
     ]
 
 
-def notes(problem: Problem, machine: Environment) -> list[str]:
-    return []
+def _tier(problem: Problem, machine: Environment) -> Tier:
+    """cuDNN has kernels for Blackwell and we have none, but it skips no work in a dense mask."""
+    on_blackwell = (machine.compute_capability or (0, 0)) >= limits.BLACKWELL
+    return Tier.NATIVE if on_blackwell and not Graph.of(problem).dense else Tier.PORTABLE
 
 
 def _install(machine: Environment) -> Iterator[Objection]:
@@ -125,3 +120,17 @@ def _capacity(problem: Problem) -> Iterator[Objection]:
             f"got {problem.batch} and {problem.heads}",
             smaller,
         )
+
+
+DENSE = Implementation(
+    name="cudnn",
+    backend=AttentionBackend.CUDNN,
+    # It would round a bias and its gradient to 16 bits. A precision comes only with float32.
+    honours={"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
+    | {"has_mask", "mask_per_head", "deterministic", "precision", "return_lse", "partial_keys"},
+    tier=_tier,
+    objections=_objections,
+    repair=upgrade_cudnn,
+    forward=forward,
+    backward=backward,
+)

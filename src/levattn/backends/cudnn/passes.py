@@ -8,12 +8,12 @@ mask, and under jit hands whole masks to sharded kernels.
 import functools
 import inspect
 from collections.abc import Callable, Set
-from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from levattn import jax_private
 from levattn.backends.contract import Saved
 from levattn.backends.cudnn.graph import Graph
 from levattn.machines.environment import Environment
@@ -93,7 +93,7 @@ def _additive_mask(problem: Problem, operands: Operands) -> jax.Array:
     visible = jnp.pad(_visible(problem, operands), padding)
     # The fill is finite, and an empty row's log-sum-exp would drown in it: open such rows.
     visible |= ~visible.any(-1, keepdims=True)
-    fill = _jax_cudnn().get_large_negative_number(operands.q.dtype)
+    fill = jax_private.cudnn_attention.get_large_negative_number(operands.q.dtype)
     return jnp.where(visible, jnp.zeros_like(fill), fill)
 
 
@@ -122,18 +122,11 @@ def _fold_vmap(function: Callable[..., list[jax.Array]]) -> Callable[..., list[j
     return folded
 
 
-def _jax_cudnn() -> ModuleType:
-    """Private to JAX, so imported late: if it moves, the other backends must still load."""
-    from jax._src.cudnn import fused_attention_stablehlo
-
-    return fused_attention_stablehlo
-
-
 def _forward(
     graph: Graph, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None
 ) -> list[jax.Array]:
     """The output and the log-sum-exp."""
-    primitive = _jax_cudnn()._dot_product_attention_fwd_p
+    primitive = jax_private.cudnn_attention._dot_product_attention_fwd_p
     return primitive.bind(q, k, v, *_optional(q, mask), is_training=True, **_parameters(graph))
 
 
@@ -141,7 +134,7 @@ def _backward(
     graph: Graph, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, *rest: jax.Array
 ) -> list[jax.Array]:
     """dq, dk and dv. `rest` is the log-sum-exp, the output and its cotangent."""
-    primitive = _jax_cudnn()._dot_product_attention_bwd_p
+    primitive = jax_private.cudnn_attention._dot_product_attention_bwd_p
     return primitive.bind(q, k, v, *_optional(q, mask), *rest, **_parameters(graph))
 
 
@@ -152,7 +145,7 @@ def _optional(q: jax.Array, mask: jax.Array | None) -> list[jax.Array]:
 
 
 def _parameters(graph: Graph) -> dict[str, Any]:
-    cudnn = _jax_cudnn()
+    cudnn = jax_private.cudnn_attention
     taken = inspect.signature(cudnn._dot_product_attention_bwd_cuda_lowering).parameters
     return {
         **{name: None for name in ("score_mod_name", "score_mod_jaxpr") if name in taken},  # 0.12

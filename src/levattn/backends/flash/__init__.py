@@ -1,34 +1,62 @@
-"""Our compiled flash attention kernels."""
+"""Our compiled flash attention kernels: an implementation for each family and operation."""
 
-from levattn.backends import limits
-from levattn.backends.flash import families, needs
-from levattn.backends.flash.passes import backward, forward
+import dataclasses
+from functools import partial
+
+from levattn.backends import install, limits
+from levattn.backends.contract import Implementation
+from levattn.backends.flash import families, needs, paged, passes
+from levattn.backends.flash.families import Family
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import Problem
-
-__all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
-
-HONOURS = frozenset(
-    {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
-    | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
-    | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
-    | {"precise_gradients"}
-)
+from levattn.request import AttentionBackend
 
 
-def objections(problem: Problem, machine: Environment) -> list[Objection]:
-    family = families.of(machine)
+def _objections(family: Family, problem: Problem, machine: Environment) -> list[Objection]:
     return [
-        *needs.objections(machine, problem.dtype, problem.precision),
+        *needs.objections(family, machine, problem.dtype, problem.precision),
         *(limits.sizes_up_to(family.largest_size, problem) if family.largest_size else ()),
     ]
 
 
-def notes(problem: Problem, machine: Environment) -> list[str]:
-    if not families.of(machine).narrows(problem):
+def _notes(family: Family, problem: Problem, machine: Environment) -> list[str]:
+    if not family.narrows(problem):
         return []
     return [
         "computes float32 with scaled float16 products and float32 sums, as precise as JAX's "
         'default on a GPU (TF32). For exact products, ask for precision "highest"'
     ]
+
+
+def _dense(family: Family) -> Implementation:
+    return Implementation(
+        name=family.name,
+        backend=AttentionBackend.FLASH,
+        honours={"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
+        | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
+        | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
+        | {"precise_gradients"},
+        tier=lambda *_: family.tier,
+        is_offered=partial(families.is_offered, family),
+        objections=partial(_objections, family),
+        notes=partial(_notes, family),
+        repair=install.rebuild,
+        forward=partial(passes.forward, family),
+        backward=partial(passes.backward, family),
+    )
+
+
+def _paged(family: Family) -> Implementation:
+    return dataclasses.replace(
+        _dense(family),
+        honours=paged.HONOURS,
+        objections=partial(paged.objections, family),
+        notes=partial(paged.notes, family),
+        forward=partial(paged.attend, family),
+        backward=None,
+    )
+
+
+DENSE = tuple(map(_dense, families.ALL))
+PAGED = tuple(map(_paged, families.ALL))

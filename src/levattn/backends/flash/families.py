@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from levattn.backends.contract import Tier
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build
 from levattn.problem import Problem
@@ -10,6 +11,7 @@ from levattn.problem import Problem
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
+    tier: Tier = Tier.NATIVE
     on_gpu: bool = True
     """Then it takes spans for the keys too, a summary of a dense mask, and a 16-bit bias."""
     architecture: str | None = None
@@ -34,7 +36,7 @@ class Family:
 
 
 HOPPER = Family(name="hopper", architecture="90a", capability=(9, 0))
-AMPERE = Family(name="ampere")
+AMPERE = Family(name="ampere", tier=Tier.PORTABLE)
 CPU = Family(
     name="cpu",
     on_gpu=False,
@@ -45,12 +47,12 @@ CPU = Family(
 )
 
 GPU = (HOPPER, AMPERE)
-"""Fastest first."""
+ALL = (*GPU, CPU)
 
 
-def of(machine: Environment) -> Family:
-    """The one that LEVATTN_GPU_KERNEL names if it runs here, or else the fastest that does."""
+def is_offered(family: Family, machine: Environment) -> bool:
+    """LEVATTN_GPU_KERNEL leaves only the family that it names, if that runs here."""
     if machine.platform == "cpu":
-        return CPU
-    usable = [family for family in GPU if family.runs_on(machine)]
-    return next((family for family in usable if family.name == machine.gpu_kernel), usable[0])
+        return family is CPU
+    usable = [each for each in GPU if each.runs_on(machine)]
+    return family in ([each for each in usable if each.name == machine.gpu_kernel] or usable)

@@ -6,16 +6,21 @@ import jax
 
 from levattn.backends import limits
 from levattn.backends.flash import families
-from levattn.backends.install import REBUILD, load_failure
+from levattn.backends.install import REBUILD, load_failure, unsuited_build
 from levattn.machines.environment import Environment
 from levattn.machines.native import Build
 from levattn.objection import Objection
 
 
-def objections(machine: Environment, dtype: str, precision: object) -> list[Objection]:
+def objections(
+    family: families.Family, machine: Environment, dtype: str, precision: object
+) -> list[Objection]:
     """`dtype` is that of the products."""
-    family = families.of(machine)
-    return [*(_gpu if family.on_gpu else _cpu)(machine), *_arithmetic(family, dtype, precision)]
+    return [
+        *(_gpu(family, machine) if family.on_gpu else _cpu(machine)),
+        *_arithmetic(family, dtype, precision),
+        *unsuited_build(machine),
+    ]
 
 
 def _cpu(machine: Environment) -> Iterator[Objection]:
@@ -24,14 +29,14 @@ def _cpu(machine: Environment) -> Iterator[Objection]:
     yield from load_failure(machine)
 
 
-def _gpu(machine: Environment) -> Iterator[Objection]:
-    if unfit := [*limits.nvidia_gpu(machine), *limits.ampere_or_later(machine)]:
+def _gpu(family: families.Family, machine: Environment) -> Iterator[Objection]:
+    if unfit := [*limits.nvidia_gpu(machine)]:
         yield from unfit
         return  # rebuilding would not help
     wanted = machine.gpu_kernel
-    if wanted not in ("", "auto", *(family.name for family in families.GPU)):
+    if wanted not in ("", "auto", *(each.name for each in families.GPU)):
         yield Objection(f"LEVATTN_GPU_KERNEL is {wanted!r}", "set it to auto, ampere or hopper")
-    elif wanted not in ("", "auto", families.of(machine).name):
+    elif wanted not in ("", "auto", family.name):
         yield Objection(
             f"LEVATTN_GPU_KERNEL is {wanted!r}, which needs an sm_90 GPU and a build for sm_90a, "
             f"got {machine.device}",

@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from levattn.backends.flash import families, needs, targets
+from levattn.backends.flash import needs, targets
+from levattn.backends.flash.families import Family
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import PagedProblem
@@ -13,9 +14,9 @@ from levattn.problem.paged import PagedOperands
 HONOURS = frozenset({"window", "soft_cap", "has_sinks", "precision"})
 
 
-def objections(problem: PagedProblem, machine: Environment) -> list[Objection]:
-    family, size = families.of(machine), problem.head_size
-    found = needs.objections(machine, problem.product_dtype, problem.precision)
+def objections(family: Family, problem: PagedProblem, machine: Environment) -> list[Objection]:
+    size = problem.head_size
+    found = needs.objections(family, machine, problem.product_dtype, problem.precision)
     # Padding the heads, as training does, would copy the cache.
     if family.largest_size and (size > family.largest_size or size % family.size_step):
         limit = f"a multiple of {family.size_step} up to {family.largest_size}"
@@ -23,20 +24,22 @@ def objections(problem: PagedProblem, machine: Environment) -> list[Objection]:
     return found
 
 
-def notes(problem: PagedProblem, machine: Environment) -> list[str]:
-    if problem.product_dtype in families.of(machine).dtypes:
+def notes(family: Family, problem: PagedProblem, machine: Environment) -> list[str]:
+    if problem.product_dtype in family.dtypes:
         return []
     return ["computes float32 with TF32 products, and prefills faster in bfloat16"]
 
 
-def attend(problem: PagedProblem, machine: Environment, operands: PagedOperands) -> jax.Array:
+def attend(
+    family: Family, problem: PagedProblem, machine: Environment, operands: PagedOperands
+) -> jax.Array:
     @jax.custom_batching.sequential_vmap
     def run(operands: PagedOperands) -> jax.Array:
         q = operands.q.astype(problem.product_dtype)
         arrays = operands._replace(q=q)._asdict()
         arrays["cache"] = arrays.pop("kv_pages")
         return targets.call(
-            families.of(machine),
+            family,
             "paged",
             problem,
             arrays,

@@ -11,7 +11,7 @@ import numpy as np
 
 from levattn.backends import remainder
 from levattn.backends.contract import Saved
-from levattn.backends.flash import families, float32, plan, targets
+from levattn.backends.flash import float32, plan, targets
 from levattn.backends.flash.families import Family
 from levattn.backends.flash.targets import Arrays, Struct
 from levattn.backends.powers import times_power
@@ -37,8 +37,8 @@ class _Stats(NamedTuple):
 class _Call:
     """What both passes hand to the kernels."""
 
-    def __init__(self, problem: Problem, machine: Environment, operands: Operands) -> None:
-        self.problem, self.family = problem, families.of(machine)
+    def __init__(self, family: Family, problem: Problem, operands: Operands) -> None:
+        self.problem, self.family = problem, family
         self.plan = plan.make(self.family, problem, operands)
         # The kernels themselves keep clear of the keys past the spans, but a scale would not.
         if problem.has_mask or self.family.narrows(problem):
@@ -93,10 +93,10 @@ def _padded(x: Struct, family: Family) -> Struct:
     return Struct((*x.shape[:3], x.shape[3] + -x.shape[3] % family.size_step), x.dtype)
 
 
-def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
-    if remainder.is_kept(problem) and not families.of(machine).on_gpu:
-        return _forward_in_float32(problem, machine, operands)
-    p, call = problem, _Call(problem, machine, operands)
+def forward(family: Family, problem: Problem, machine: Environment, operands: Operands) -> Saved:
+    if remainder.is_kept(problem) and not family.on_gpu:
+        return _forward_in_float32(family, problem, machine, operands)
+    p, call = problem, _Call(family, problem, operands)
     scales = float32.Scales.of(p, call.operands) if call.family.narrows(p) else None
     by_head = Struct((p.batch, p.heads, p.q_len), jnp.float32)
     out_shape = (p.batch, p.q_len, p.heads, p.value_size)
@@ -117,16 +117,19 @@ def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved
     return Saved(Result(out, lse), stats)
 
 
-def _forward_in_float32(problem: Problem, machine: Environment, operands: Operands) -> Saved:
+def _forward_in_float32(
+    family: Family, problem: Problem, machine: Environment, operands: Operands
+) -> Saved:
     """The CPU kernel computes in float32 anyway, and with such inputs it stores its output so."""
     wide = {name: getattr(operands, name).astype(jnp.float32) for name in "qkv"}
     in_float32 = dataclasses.replace(problem, dtype="float32")
-    (out, lse), stats = forward(in_float32, machine, operands._replace(**wide))
+    (out, lse), stats = forward(family, in_float32, machine, operands._replace(**wide))
     out, rest = remainder.split(out, problem.dtype)
     return Saved(Result(out, lse), stats._replace(out_rest=rest))
 
 
 def backward(
+    family: Family,
     problem: Problem,
     machine: Environment,
     operands: Operands,
@@ -134,7 +137,7 @@ def backward(
     cotangent: Result,
     wanted: Set[str],
 ) -> Gradients:
-    p, call, scales = problem, _Call(problem, machine, operands), saved.stats.scales
+    p, call, scales = problem, _Call(family, problem, operands), saved.stats.scales
     lse, cotangent = _settle(saved.stats, cotangent)
     rest = saved.stats.out_rest
     d_out, d_lse = cotangent if call.family.on_gpu else remainder.into_cotangent(cotangent, rest)

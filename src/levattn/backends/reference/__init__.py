@@ -3,24 +3,22 @@
 Scores exist one tile at a time, in both passes, and tiles that the mask empties are skipped.
 """
 
-from levattn.backends.reference.passes import backward, forward
-from levattn.machines.environment import Environment
-from levattn.objection import Objection
-from levattn.problem import Problem
+import dataclasses
 
-__all__ = ["HONOURS", "backward", "forward", "notes", "objections"]
+from levattn.backends.contract import Implementation, Tier
+from levattn.backends.reference import paged, passes
+from levattn.request import AttentionBackend
 
-HONOURS = frozenset(
-    {"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
+DENSE = Implementation(
+    name="reference",
+    backend=AttentionBackend.REFERENCE,
+    honours={"causal", "window", "bidirectional_window", "shifted", "ranged", "packed"}
     | {"has_mask", "mask_per_head", "has_bias", "has_alibi", "has_sinks", "soft_cap"}
     | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
-    | {"precise_gradients"}
+    | {"precise_gradients"},
+    tier=lambda *_: Tier.UNFUSED,
+    forward=passes.forward,
+    backward=passes.backward,
 )
 
-
-def objections(problem: Problem, machine: Environment) -> list[Objection]:
-    return []
-
-
-def notes(problem: Problem, machine: Environment) -> list[str]:
-    return []
+PAGED = dataclasses.replace(DENSE, honours=paged.HONOURS, forward=paged.attend, backward=None)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from levattn.machines.environment import Environment
-from levattn.objection import Objection
 from levattn.problem import PagedProblem, masks
 from levattn.problem.operands import UNBOUNDED
 from levattn.problem.paged import PagedOperands
@@ -22,14 +21,6 @@ HONOURS = frozenset({"window", "soft_cap", "has_sinks", "precision"})
 _FEW_QUERIES = 8
 """Sequences with no more than this get a tile for each query."""
 _TILE_QUERIES = 32
-
-
-def objections(problem: PagedProblem, machine: Environment) -> list[Objection]:
-    return []
-
-
-def notes(problem: PagedProblem, machine: Environment) -> list[str]:
-    return []
 
 
 def attend(problem: PagedProblem, machine: Environment, operands: PagedOperands) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from levattn.backends.contract import Saved
-from levattn.backends.lasting_rule import with_rule
+from levattn.backends.nested_jvp import with_jvp
 from levattn.backends.reference import passes
 from levattn.backends.reference.blocks import pick
 from levattn.backends.reference.tiling import ROWS_BY_KEYS, SUM_OVER_KEYS, Tiling
@@ -31,7 +31,7 @@ def _forward(problem: Problem, machine: Environment, operands: Operands) -> Save
         saved = _forward(problem, machine, *primals)
         return saved, _tangents(problem, machine, primals[0], moves[0], saved)
 
-    return with_rule(functools.partial(passes.forward, problem, machine), rule)(operands)
+    return with_jvp(functools.partial(passes.forward, problem, machine), rule)(operands)
 
 
 class _Change(NamedTuple):

@@ -2,21 +2,21 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from tabulate import tabulate
 
-from levattn import request
+from levattn import operations, request
+from levattn.backends.runner import Runner
 from levattn.cli import OUR_BACKENDS, UsageError, model_calls
-from levattn.cli.bench import paged_trial, trial
+from levattn.cli.bench import timing
 from levattn.machines import detection
 from levattn.objection import quote
 from levattn.problem import LLAMA_LAYER, AnyProblem, PagedProblem, Problem
-from levattn.selection import dispatch, select
+from levattn.selection import probe
+from levattn.selection.choice import Question
 
 _SMALL_LAYER = dataclasses.replace(
     LLAMA_LAYER, batch=1, q_len=2048, kv_len=2048, heads=8, kv_heads=2, dtype="float32"
@@ -28,8 +28,8 @@ def run(options: argparse.Namespace) -> int:
     names = list(dict.fromkeys(options.only or (*OUR_BACKENDS, "levanter")))
     calls = []
     for problem in problems:
-        measure = _trial(problem, options.document_length)
-        results = {name: _attempt(name, problem, measure) for name in names}
+        trial = operations.of(problem).trials.Trial(problem, options.document_length)
+        results = {name: _attempt(name, problem, trial) for name in names}
         calls.append({"call": str(problem), "backends": results})
         if not options.json:
             print(f"\n{problem} on {device}\n{_table(problem, results)}", flush=True)
@@ -56,27 +56,17 @@ def _problems(options: argparse.Namespace) -> list[AnyProblem]:
     return problems
 
 
-def _trial(problem: AnyProblem, median: int) -> Callable[[str], trial.Measurement]:
-    """Draws the inputs that all backends get."""
-    if isinstance(problem, PagedProblem):
-        return functools.partial(paged_trial.measure, inputs=paged_trial.draw(problem, median))
-    return functools.partial(trial.measure, inputs=trial.Inputs.draw(problem, median))
-
-
-def _attempt(
-    name: str, problem: AnyProblem, measure: Callable[[str], trial.Measurement]
-) -> dict[str, Any]:
-    """A `trial.Measurement` as a dict, or the reasons why there is none."""
+def _attempt(name: str, problem: AnyProblem, trial: Any) -> dict[str, Any]:
+    """A measurement, or the reasons why there is none."""
+    runner, machine = None, detection.current()
     if name != "levanter":
-        wanted = request.parse(name)
-        decision = dispatch.probed(
-            functools.partial(select, problem, request=wanted), detection.current()
-        )
-        if decision.backend is None:
+        decision = probe.select_sound(Question(problem, request.parse(name)), machine)
+        if decision.implementation is None:
             return {"declined": [str(objection) for _, objection in decision.passed_over]}
+        runner = Runner(decision.implementation, machine)
     _progress(f"timing {name} on {problem}")
     try:
-        return dataclasses.asdict(measure(name))
+        return timing.measure(trial, runner)
     except Exception as error:  # out of memory, or one of the calls that stock cannot make
         return {"failed": [quote(error)]}
 

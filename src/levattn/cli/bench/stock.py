@@ -18,7 +18,10 @@ def swap_layout(arrays: Any) -> Any:
 
 
 def attend(problem: Problem, **call: Any) -> jax.Array:
-    """For the keywords of `levattn.attention`, but with q, k, v and the result in its layout."""
+    """For the keywords of `levattn.attention`, but with q, k, v and the result in its layout.
+
+    A mask or a bias must have its named axes.
+    """
     import haliax as hax
     from levanter.layers.attention import AttentionMask, dot_product_attention
 
@@ -26,22 +29,12 @@ def attend(problem: Problem, **call: Any) -> jax.Array:
     q_axes = ("batch", *heads, "position", "head_size")
     kv_axes = ("batch", "kv_head", "key_position", "head_size")
 
-    def grouped(x: jax.Array, axes: tuple[str, ...]) -> Any:
-        """Splits axis 1 into key heads and groups, and drops the axes along which x broadcasts."""
-        sizes = (1, 1) if x.shape[1] == 1 else (problem.kv_heads, problem.group)
-        x = x.reshape(len(x), *sizes, *x.shape[2:])
-        kept = [name for name, size in zip(axes, x.shape, strict=True) if size > 1]
-        return hax.named(x.squeeze(), tuple(kept))
-
-    def like_scores(name: str) -> Any:
-        return grouped(call[name], (*q_axes[:4], "key_position")) if name in call else None
-
     mask = AttentionMask(
         is_causal=problem.causal,
         sliding_window=problem.window,
         bidirectional_window=problem.bidirectional_window,
         causal_offset=hax.named(call["causal_offset"], ()) if "causal_offset" in call else None,
-        explicit_mask=like_scores("mask"),
+        explicit_mask=call.get("mask"),
     )
     if problem.packed:
         q_ids, kv_ids = call["segment_ids"]
@@ -59,7 +52,7 @@ def attend(problem: Problem, **call: Any) -> jax.Array:
             hax.named(call["k"], kv_axes),
             hax.named(call["v"], kv_axes),
             mask=mask,
-            bias=like_scores("bias"),
+            bias=call.get("bias"),
             dropout=problem.dropout_rate,
             inference=not problem.dropout_rate,
             prng=call.get("dropout_key"),
@@ -89,3 +82,7 @@ def attend_paged(problem: PagedProblem, operands: PagedOperands) -> jax.Array:
             soft_cap=problem.soft_cap,
         )
     return out.array.reshape(operands.q.shape)
+
+
+FOR: dict[type, Any] = {Problem: (attend, swap_layout), PagedProblem: (attend_paged, lambda x: x)}
+"""The function for each operation, and the change between our layout and its own."""

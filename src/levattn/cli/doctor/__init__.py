@@ -12,13 +12,22 @@ from concurrent.futures import ThreadPoolExecutor
 from tabulate import tabulate
 
 from levattn.cli import OUR_BACKENDS
-from levattn.cli.doctor.finding import Finding
 
 MARKER = "levattn-finding:"
 """Starts a finding's line in a check's output, where libraries print as well."""
 
 _TIMEOUT_SECONDS = 14
 _TIMEOUT_VARIABLE = "LEVATTN_DOCTOR_TIMEOUT"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    topic: str
+    summary: str
+    state: str = "ok"
+    """A word for scripts. Anything but "ok" comes with problems, unless nothing needs mending."""
+    problems: list[str] = dataclasses.field(default_factory=list)
+    """Each a reason with its fix."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +45,7 @@ _CHECKS = {
         "reinstall the package that the error names",
     ),
     "levanter": _Check(
-        ("hook", "levanter"), "pip install --upgrade --pre marin-levanter marin-haliax"
+        ("hook", "levanter", "patches"), "pip install --upgrade --pre marin-levanter marin-haliax"
     ),
     "transformer_engine": _Check(
         ("transformer_engine",), "reinstall it, or uninstall it: levattn does not need it"

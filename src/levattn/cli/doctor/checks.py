@@ -4,7 +4,6 @@ Imports are late, so that a library which fails takes down only the finding that
 """
 
 import dataclasses
-import functools
 import importlib.metadata
 import inspect
 import json
@@ -14,9 +13,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from levattn.cli import OUR_BACKENDS, doctor
-from levattn.cli.doctor import transformer_engine
-from levattn.cli.doctor.finding import Finding
-from levattn.objection import Objection
+from levattn.cli.doctor import Finding, transformer_engine
+from levattn.objection import Objection, quote
 
 
 def _machine() -> Iterator[Finding]:
@@ -62,29 +60,21 @@ def _machine() -> Iterator[Finding]:
 
 def _verdict(backend: str) -> Finding:
     from levattn import request
-    from levattn.machines import detection
-    from levattn.problem import LLAMA_LAYER
-    from levattn.selection import dispatch, select
-
-    decision = dispatch.probed(
-        functools.partial(select, LLAMA_LAYER, request=request.parse(backend)), detection.current()
-    )
-    if decision.backend == "flash":
-        return Finding(backend, f"usable, with its {_flash_kernel()}")
-    if decision.backend is not None:
-        return Finding(backend, "usable")
-    return Finding(backend, "not usable", "unusable", [str(o) for _, o in decision.passed_over])
-
-
-def _flash_kernel() -> str:
-    from levattn.backends.flash import families
     from levattn.machines import detection, native
+    from levattn.problem import LLAMA_LAYER
+    from levattn.selection import choice, probe
 
-    family = families.of(detection.current())
-    if family.on_gpu:
-        return f"{family.name} kernel"
-    build = os.environ.get("LEVATTN_CPU_KERNEL") or native.module().cpu_instruction_sets()[0]
-    return f"cpu kernel ({build})"
+    question = choice.Question(LLAMA_LAYER, request.parse(backend))
+    decision = probe.select_sound(question, detection.current())
+    problems = [str(objection) for _, objection in decision.passed_over]
+    if decision.implementation is None:
+        return Finding(backend, "not usable", "unusable", problems)
+    name = decision.implementation.name
+    kernel = "" if name == backend else f", with its {name} kernel"
+    if name == "cpu":
+        build = os.environ.get("LEVATTN_CPU_KERNEL") or native.module().cpu_instruction_sets()[0]
+        kernel += f" ({build})"
+    return Finding(backend, f"usable{kernel}", problems=problems)
 
 
 def _levanter() -> Iterator[Finding]:
@@ -93,26 +83,40 @@ def _levanter() -> Iterator[Finding]:
     os.environ["JAX_PLATFORMS"] = "cpu"  # the accelerator belongs to the other check
     from levanter.layers.attention import dot_product_attention
 
-    from levattn.plugin import call, named
+    from levattn.plugin import haliax_call, unknowns
 
     summary = f"marin-levanter {_version('marin-levanter')}, haliax {_version('marin-haliax')}"
     parameters = inspect.signature(dot_product_attention).parameters
     problems = [
-        str(Objection(f"its attention has no parameter {name!r}", call.UPGRADE))
-        for name in named.REQUIRED
+        str(Objection(f"its attention has no parameter {name!r}", unknowns.UPGRADE))
+        for name in haliax_call.REQUIRED
         if name not in parameters
     ]
     yield Finding("levanter", summary, "incompatible" if problems else "ok", problems)
+    yield _patches()
+
+
+def _patches() -> Finding:
+    from levattn.plugin import patching, table
+
+    rows = []
+    for patch in table.PATCHES:
+        try:
+            importlib.import_module(patch.module)
+            outcome = patching.outcomes[patch]
+        except ImportError as error:  # the server and the harness need Levanter's extras
+            outcome = f"not checked: {quote(error)}"
+        rows.append(f"{patch.target}: {outcome}\n  {patch.reason}")
+    return Finding("patches", "\n".join(rows))
 
 
 def _hook() -> Finding:
-    """This process is new, so an active hook is still waiting for Levanter."""
-    if any(type(finder).__module__ == "_levattn_hook" for finder in sys.meta_path):
-        return Finding("hook", "active")
-    from _levattn_hook import OFF_SWITCH
+    import _levattn_hook
 
-    if OFF_SWITCH in os.environ:
-        problem = Objection(f"{OFF_SWITCH} is {os.environ[OFF_SWITCH]!r}", f"unset {OFF_SWITCH}")
+    if _levattn_hook.is_active:
+        return Finding("hook", "active")
+    if (switch := _levattn_hook.OFF_SWITCH) in os.environ:
+        problem = Objection(f"{switch} is {os.environ[switch]!r}", f"unset {switch}")
     else:
         problem = Objection(
             "Python did not read levattn.pth, as with PYTHONPATH and --target installs",

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
-from levattn.cli.doctor.finding import Finding
+from levattn.cli.doctor import Finding
 from levattn.objection import Objection, quote
 
 _PACKAGE = "transformer_engine"
@@ -25,8 +25,9 @@ def check() -> Finding:
     if importlib.util.find_spec(_PACKAGE) is None:
         return Finding(_PACKAGE, "not installed; only stock Levanter would use it", "absent")
 
-    from jax._src.lib import xla_client
+    from levattn import jax_private
 
+    xla_client = jax_private.xla_client
     # XLA offers no list of a plugin's custom calls, so watch them being registered.
     register = xla_client.register_custom_call_target
     with mock.patch.object(xla_client, "register_custom_call_target", wraps=register) as spy:

@@ -1,7 +1,7 @@
 """Each shard gathers all keys and values, and serves short runs of queries from all over the row.
 
 Equal tokens are not equal work: late positions and long documents cost more. Spreading the runs
-gives every shard its part of each long document.
+in zigzag order gives every shard its part of each long document.
 """
 
 import jax
@@ -81,10 +81,10 @@ class Gather(Strategy):
         if self.runs == 1:
             return x
         runs = x.reshape(*x.shape[:axis], self.runs, -1, *x.shape[axis + 1 :])
-        move = self._mirror if self.runs % self.shards else self._deal
+        move = self._mirror if self.runs % self.shards else self._zigzag
         return move(runs, axis).reshape(x.shape)
 
-    def _deal(self, runs: jax.Array, axis: int) -> jax.Array:
+    def _zigzag(self, runs: jax.Array, axis: int) -> jax.Array:
         """The row's runs go to the shards like cards, back and forth, in one all-to-all."""
         turns = self.runs // self.shards
         runs = runs.reshape(*runs.shape[:axis], turns, self.shards, *runs.shape[axis + 1 :])

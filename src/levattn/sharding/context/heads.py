@@ -1,4 +1,4 @@
-"""Each shard trades its block of every head for the whole length of a few heads.
+"""Ulysses: each shard trades its block of every head for the whole length of a few heads.
 
 All shards then have the same mask, so their work is equal whatever the documents are.
 """

@@ -1,5 +1,6 @@
 """Translates a call of `levanter.layers.attention.dot_product_attention`."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +13,11 @@ from jax.sharding import PartitionSpec
 from levanter.layers.attention import AttentionBackend, AttentionMask
 
 from levattn.plugin import layout as layouts
-from levattn.plugin.call import Call, training_call, unknown_arguments, unknown_mask_parts
+from levattn.plugin import stock_kernels
 from levattn.plugin.layout import Dimension, Layout, to_named, to_plain
-from levattn.problem import arguments
-from levattn.selection.choice import Stock
+from levattn.plugin.routing import Call, route
+from levattn.plugin.unknowns import unknown_arguments, unknown_mask_parts
+from levattn.problem import arguments, values
 
 REQUIRED = ("QPos", "KPos", "Key", "query", "key", "value")
 _HONOURED = (
@@ -61,12 +63,11 @@ def translate(bound: inspect.BoundArguments) -> Call:
     def like_scores(x: NamedArray | None) -> jax.Array | None:
         return None if x is None else to_plain(x, layout.scores, broadcastable=True)
 
-    plain_q, scale = to_plain(q, layout.q), given.get("scaling_factor")
-    if isinstance(scale, jax.core.Tracer):  # kernels take the scale as a constant
-        plain_q, scale = plain_q * scale, 1.0
+    plain_q = to_plain(q, layout.q).astype(_input_dtype(q.dtype, given.get("attention_dtype")))
+    plain_q, scale = values.fold_scale(plain_q, given.get("scaling_factor"))
     explicit = like_scores(mask.explicit_mask)
     problem, operands = arguments.normalise(
-        plain_q.astype(_input_dtype(q.dtype, given.get("attention_dtype"))),
+        plain_q,
         to_plain(k, layout.k),
         to_plain(v, layout.v),
         causal=mask.is_causal,
@@ -85,14 +86,9 @@ def translate(bound: inspect.BoundArguments) -> Call:
         dropout_key=given.get("prng"),
         precision=given.get("precision"),
     )
-    return training_call(
-        problem,
-        operands,
-        stock=Stock(_stock_name(given)),
-        spec=_spec(layout),
-        objections=objections,
-        finish=lambda out: to_named(out.astype(q.dtype), layout, q),
-    )
+    stock = stock_kernels.named(_stock_name(given))
+    options = {"stock": stock, "spec": _spec(layout), "objections": objections}
+    return Call(problem, operands, lambda x: to_named(x.out.astype(q.dtype), layout, q), options)
 
 
 def _stock_name(given: Mapping[str, Any]) -> str:
@@ -105,7 +101,7 @@ def _stock_name(given: Mapping[str, Any]) -> str:
 
 
 def _input_dtype(query: jnp.dtype, attention_dtype: Any) -> jnp.dtype:
-    """Every backend computes scores in float32, so asking for that needs no cast."""
+    """Every backend computes the softmax in float32, so asking for that needs no cast."""
     if attention_dtype is None:
         return query
     wanted = jax.dtypes.canonicalize_dtype(attention_dtype)
@@ -138,3 +134,6 @@ def _spec(layout: Layout) -> PartitionSpec | None:
     # Without the fallback, every tensor-parallel shard would compute every head.
     heads = of(layout.heads) or layouts.mesh_axes("heads")
     return PartitionSpec(of(layout.batch), of(layout.q_positions), heads)
+
+
+attend = functools.partial(route, translate, REQUIRED)

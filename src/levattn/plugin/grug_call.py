@@ -1,5 +1,6 @@
 """Translates a call of `levanter.grug.attention.attention`, which Marin's models use."""
 
+import functools
 import importlib.util
 import inspect
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 import jax.numpy as jnp
 from levanter.grug.attention import AttentionMask
 
-from levattn.plugin.call import Call, training_call, unknown_arguments, unknown_mask_parts
+from levattn.plugin import stock_kernels
+from levattn.plugin.routing import Call, route
+from levattn.plugin.unknowns import unknown_arguments, unknown_mask_parts
 from levattn.problem import Problem, arguments
-from levattn.selection.choice import Stock
 
 REQUIRED = ("q", "k", "v", "mask")
 _REPLACED = ("implementation",)
 """It picks an implementation, which is our key's job. On a GPU the model always fills it in."""
-_MASK_FIELDS = ("is_causal", "segment_ids", "sliding_window", "fa4_bounds")
+_MASK_FIELDS = ("is_causal", "segment_ids", "sliding_window", "fa4_bounds", "thd_segment_metadata")
 
 
 def translate(bound: inspect.BoundArguments) -> Call:
@@ -32,12 +34,9 @@ def translate(bound: inspect.BoundArguments) -> Call:
 
     problem, operands = arguments.normalise(q.astype(v.dtype), k, v, **options)
     name = bound.arguments.get("implementation") or "reference"
-    return training_call(
-        problem,
-        operands,
-        stock=Stock(name, q.dtype == v.dtype and _cute_serves(name, problem)),
-        objections=objections,
-    )
+    is_cute = q.dtype == v.dtype and _cute_serves(name, problem)
+    stock = stock_kernels.named(name, has_blackwell_kernel=is_cute)
+    return Call(problem, operands, lambda x: x.out, {"stock": stock, "objections": objections})
 
 
 def _structured(mask: Any, q_len: int) -> dict[str, Any]:
@@ -45,15 +44,21 @@ def _structured(mask: Any, q_len: int) -> dict[str, Any]:
         # Key k is visible if valid[b, q] and lower[b, q] <= k <= q, whatever else the mask holds.
         lower, valid = bounds
         return {"causal": True, "key_ranges": (lower, jnp.where(valid, q_len, 0))}
-    options = {
-        "causal": mask.is_causal,
-        "segment_ids": mask.segment_ids and tuple(mask.segment_ids),
-    }
+    options = {"causal": mask.is_causal, "segment_ids": _segment_ids(mask, q_len)}
     window = mask.sliding_window
     if mask.is_causal or window is None or window < 1:
         return options | {"window": window}
     # This mask's window only limits how far back a query looks.
     return options | {"key_ranges": (jnp.arange(q_len) - min(window - 1, q_len), None)}
+
+
+def _segment_ids(mask: Any, q_len: int) -> Any:
+    """Up to Levanter 0.2.119 a mask may list its documents' lengths, beside its ids or alone."""
+    listed = getattr(mask, "thd_segment_metadata", None)
+    if mask.segment_ids is not None or listed is None:
+        return mask.segment_ids and tuple(mask.segment_ids)
+    ends = listed.segment_lengths.cumsum(-1)
+    return (ends[..., None] <= jnp.arange(q_len)).sum(-2)
 
 
 def _cute_serves(name: str, problem: Problem) -> bool:
@@ -69,3 +74,6 @@ def _cute_serves(name: str, problem: Problem) -> bool:
         and takes_it
         and all(map(importlib.util.find_spec, packages))
     )
+
+
+attend = functools.partial(route, translate, REQUIRED)

@@ -1,58 +1,13 @@
-"""A Levanter call in our terms, and the checks that nothing was lost on the way."""
+"""Objects to whatever a call of a later Levanter release asks for that we do not know."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import jax
-from jax.sharding import PartitionSpec
-
-from levattn import sharding
-from levattn.backends.runner import Runner
-from levattn.machines import detection
-from levattn.machines.environment import Environment
-from levattn.objection import NO_REMARKS, Objection, Remarks
-from levattn.problem import AnyProblem, Problem
-from levattn.problem.operands import Operands
-from levattn.selection.choice import Stock
+from levattn.objection import Objection
 
 UPGRADE = "upgrade levattn, or set attention_backend to levanter"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    local: AnyProblem
-    """One device's share."""
-    machine: Environment
-    stock: Stock
-    objections: Sequence[Objection]
-    """What the call asks for that the problem does not hold."""
-    run: Callable[[Runner], Any]
-    """Gives what the caller expects."""
-    remarks: Remarks = NO_REMARKS
-
-
-def training_call(
-    problem: Problem,
-    operands: Operands,
-    *,
-    stock: Stock,
-    objections: Sequence[Objection],
-    spec: PartitionSpec | None = None,
-    finish: Callable[[jax.Array], Any] = lambda out: out,
-) -> Call:
-    """`spec` is how q is sharded, where its type does not tell."""
-    cut = sharding.cut_for(problem, operands, spec)
-    return Call(
-        local=cut.local,
-        machine=detection.holding(operands.q),
-        stock=stock,
-        objections=objections,
-        run=lambda runner: finish(sharding.run(runner, cut, operands).out),
-        remarks=cut.remarks,
-    )
 
 
 def unknown_arguments(bound: inspect.BoundArguments, known: Collection[str]) -> Iterator[Objection]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 
-def with_rule(function: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def with_jvp(function: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """`function`, with `rule(primals, tangents)` for its derivative.
 
     To hoist what a loop does not change, JAX opens the `custom_jvp` calls in it and drops their

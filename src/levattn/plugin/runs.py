@@ -1,0 +1,76 @@
+"""Where the settings change: in `enable`, and where a run starts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from levattn import settings
+from levattn.plugin import config as configs
+from levattn.request import RequestLike
+from levattn.settings import Settings
+
+_programs: list[Settings | None] = []
+"""For each call of `levanter.config.main` that has not returned, the keys that it has parsed."""
+
+
+def enable(
+    backend: RequestLike = "auto",
+    *,
+    deterministic: bool = False,
+    precise_gradients: bool = False,
+    context_strategy: str = "auto",
+) -> None:
+    """Does what `attention_backend` and the other YAML keys do.
+
+    It may be called again; jitted functions then trace anew. It touches no device before
+    `jax.distributed.initialize`. In a run of several processes, call it on each.
+    """
+    settings.enable(Settings.parse(backend, deterministic, precise_gradients, context_strategy))
+    _announce()
+
+
+def start_program(own: Settings | None) -> None:
+    """With the keys of a config that was just parsed."""
+    if _programs:
+        _programs[-1] = own
+    _start(own)
+
+
+def main(stock: Callable[..., Any], fn: Any = None, **options: Any) -> Any:
+    program = stock(fn, **options)
+
+    @functools.wraps(program)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _programs.append(None)
+        try:
+            return program(*args, **kwargs)
+        finally:
+            _programs.pop()
+
+    return program if fn is None else run  # as a decorator with options, it calls us again
+
+
+def initialize(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    configs.mark_trainers(config)  # a field may have been assigned since
+    _start(configs.settings_of(config) or configs.settings_of(getattr(config, "trainer", None)))
+    return stock(config, *args, **kwargs)
+
+
+def initialize_distributed(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    stock(*args, **kwargs)
+    _announce(expects_calls=settings.current() != settings.enabled())
+
+
+def _start(own: Settings | None) -> None:
+    own = own or (_programs[-1] if _programs else None)
+    settings.start_run(own)
+    if settings.current().request is not None:
+        _announce(expects_calls=own is not None)
+
+
+def _announce(*, expects_calls: bool = False) -> None:
+    from levattn.plugin import reporting  # a run without our keys loads none of the rest
+    from levattn.selection import agreement
+
+    reporting.follow_decisions(expects_calls=expects_calls)
+    agreement.publish()

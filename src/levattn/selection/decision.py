@@ -1,0 +1,60 @@
+"""The outcome of selection, and the words in which the log and the errors give it."""
+
+from dataclasses import dataclass
+
+from levattn.backends.contract import Implementation
+from levattn.machines.environment import Environment
+from levattn.objection import NO_REMARKS, Objection, Remarks
+from levattn.problem import AnyProblem
+from levattn.request import AttentionBackend, Request
+
+
+class BackendUnavailableError(ValueError):
+    """None of the requested backends can serve the call. The message gives every reason."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    problem: AnyProblem
+    environment: Environment
+    request: Request
+    implementation: Implementation | None
+    """None when every candidate objects."""
+    passed_over: tuple[tuple[AttentionBackend, Objection], ...]
+    """Every objection of every candidate that ranks above it."""
+    stock: Implementation | None = None
+    """What Levanter would have run, for a call that came from it."""
+    remarks: Remarks = NO_REMARKS
+
+    @property
+    def backend(self) -> AttentionBackend | None:
+        return self.implementation.backend if self.implementation else None
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of how the call is served."""
+        if self.implementation is None:
+            return []
+        notes, remarks = self.implementation.notes(self.problem, self.environment), []
+        if self.implementation is not self.stock:
+            notes += [f"replaces Levanter's {self.stock.name}"] if self.stock else []
+            remarks = [str(remark) for remark in self.remarks if remark]
+        return [f"{self.backend} {note}" for note in notes] + remarks
+
+    def __str__(self) -> str:
+        call = f"{self.problem} on {self.environment.device}"
+        if self.backend is None:
+            headline = f"levattn: attention backend {self.request} cannot serve {call}"
+        else:
+            headline = f"levattn: using {self.backend} for {call}"
+        reasons = [
+            f"  {backend}: {self._advise(objection)}" for backend, objection in self.passed_over
+        ]
+        return "\n".join([headline, *reasons, *(f"  {note}" for note in self.notes)])
+
+    def _advise(self, objection: Objection) -> Objection:
+        """Another backend is a way out only for a call that has stopped, and has not tried them."""
+        tried_all = {AttentionBackend.AUTO, AttentionBackend.REFERENCE} & set(self.request.backends)
+        if self.backend is not None or tried_all or objection.fix:
+            return objection
+        return Objection(objection.reason, "ask for the backend auto, or add reference to the list")

@@ -1,0 +1,88 @@
+"""The one path from a call to a kernel: cut it over the mesh, decide, and run."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from levattn import decision_log
+from levattn.backends.contract import Implementation
+from levattn.backends.runner import Runner
+from levattn.machines import detection
+from levattn.machines.environment import Environment
+from levattn.objection import Objection, Remarks
+from levattn.operations import Operation
+from levattn.problem import AnyProblem
+from levattn.request import AUTO
+from levattn.selection import agreement, probe
+from levattn.selection.choice import Question, select
+from levattn.selection.decision import BackendUnavailableError, Decision
+from levattn.settings import Settings, dry_running
+from levattn.sharding.run import run
+
+
+def serve(
+    operation: Operation,
+    problem: AnyProblem,
+    operands: Any,
+    settings: Settings,
+    *,
+    spec: PartitionSpec | None = None,
+    stock: Implementation | None = None,
+    objections: Sequence[Objection] = (),
+) -> Any:
+    """The result of a normalised call, or None if the decision is `stock`, which the caller runs.
+
+    `spec` is how the operation's anchor is sharded, where its type does not tell. `objections` name
+    what the call asks for that the problem does not hold.
+    """
+    cut = operation.sharding.cut_for(problem, operands, spec, settings.context_strategy)
+    machine = detection.holding(getattr(operands, operation.anchor))
+    question = Question(cut.local, settings.request or AUTO, stock, (*objections, *cut.objections))
+    if (collector := dry_running.value) is None:
+        chosen = _decide(question, machine, cut.remarks)
+    else:
+        collector.note(question, machine, cut.remarks)
+        chosen = stock if stock and question.objections else operation.implementations[0]
+    return None if chosen is stock else run(Runner(chosen, machine), cut, operands)
+
+
+def _decide(question: Question, machine: Environment, remarks: Remarks) -> Implementation:
+    """Logs the choice, or raises with every reason."""
+    together = agreement.needed() and machine == agreement.own_machine()
+    if together:
+        decision = agreement.decide(question, agreement.machines())
+    else:
+        decision = probe.select_sound(question, machine)
+    if decision.implementation is None:
+        raise BackendUnavailableError(str(decision))
+    if not together or jax.process_index() == 0:
+        decision_log.record(dataclasses.replace(decision, remarks=remarks))
+    return decision.implementation
+
+
+@dataclasses.dataclass(eq=False)
+class _DryRun:
+    """Each is a key of its own in jit's cache, so no real call can reuse what it traced."""
+
+    machine: Environment | None
+    decisions: list[Decision]
+
+    def note(self, question: Question, here: Environment, remarks: Remarks) -> None:
+        found = (
+            select(question, self.machine) if self.machine else probe.select_sound(question, here)
+        )
+        self.decisions.append(dataclasses.replace(found, remarks=remarks))
+
+
+@contextmanager
+def dry_run(machine: Environment | None = None) -> Iterator[list[Decision]]:
+    """Collects the decisions for `machine`, or this one, of the calls traced within the block.
+
+    They are neither logged nor raised, and the trace goes on with the reference. Do not run it.
+    """
+    with dry_running(current := _DryRun(machine, [])):
+        yield current.decisions

@@ -1,0 +1,104 @@
+"""A Llama's training step and decoding step, as XLA compiles them for two H100s."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import levattn
+
+hax = pytest.importorskip("haliax")
+
+from levanter.inference.jit_scheduler import DecodeState
+from levanter.inference.page_table import PageTable
+from levanter.layers.attention import AttentionMask
+from levanter.models.llama import LlamaConfig
+
+from support import described_gpu
+from support.meshes import make_mesh
+
+CONFIG = LlamaConfig(
+    max_seq_len=1024,
+    hidden_dim=1024,
+    intermediate_dim=256,
+    num_layers=2,
+    num_heads=8,
+    num_kv_heads=4,
+)
+MAPPING = {"batch": "data", "heads": "model", "kv_head": "model"}
+PAGES = 4096
+MOVES = {"copy", "transpose", "slice", "dynamic-slice", "concatenate", "gather", "pad", "constant"}
+"""Opcodes that compute nothing."""
+GATHERS = ("all-gather", "all-to-all", "collective-permute")
+
+
+def llama():
+    model = CONFIG.build(hax.Axis("vocab", 256), key=jax.random.key(0))
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
+
+
+def compiled(step, make_arguments, mesh, **options):
+    def placed(x):
+        spec = (
+            hax.partitioning.pspec_for_axis(x.axes, MAPPING) if hax.is_named_array(x) else jax.P()
+        )
+        sharding = jax.NamedSharding(mesh, spec)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), x)
+
+    levattn.enable("flash")
+    arguments = jax.tree.map(placed, jax.eval_shape(make_arguments), is_leaf=hax.is_named_array)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), hax.axis_mapping(MAPPING):
+        return described_gpu.Program(jax.jit(step, **options).lower(*arguments).compile())
+
+
+def training_step():
+    def loss(model, tokens, ids):
+        hidden = model.activations(tokens, AttentionMask.causal().with_segment_ids(ids))
+        return hax.square(hidden.astype(jnp.float32)).mean().scalar()
+
+    def arguments():
+        return llama(), *[hax.zeros({"batch": 4, "position": 1024}, jnp.int32)] * 2
+
+    mesh = make_mesh(described_gpu.devices(4), data=2, model=2)
+    return compiled(jax.grad(loss), arguments, mesh)
+
+
+def decoding_step():
+    table = lambda: PageTable.init(PAGES, 8, 128, 8)
+
+    def arguments():
+        model, ids = llama(), hax.zeros({"position": 8}, jnp.int32)
+        batch = DecodeState.init(table()).allocate_for_seq(ids, ids)[1]
+        return model.initial_cache(table().spec(), dtype=jnp.bfloat16), model, batch, ids
+
+    step = lambda cache, model, batch, ids: model.decode(ids, cache, batch, ids)
+    return compiled(
+        step, arguments, make_mesh(described_gpu.devices(2), data=1, model=2), donate_argnums=0
+    )
+
+
+@pytest.fixture(scope="module")
+def programs():
+    return described_gpu.compile_in_a_child(training_step, decoding_step)
+
+
+def test_training_runs_our_kernels_on_q_k_and_v_as_they_are_made(programs):
+    training = programs[0]
+    forward, backward = (training.calls(f"levattn_hopper_{x}") for x in ("forward", "backward"))
+    assert (len(forward), len(backward)) == (2, 1)  # remat repeats the forward pass
+    for call in forward + backward:
+        q, k, v = (training.named[name] for name in call.operands[:3])
+        assert [x.shape.split("{")[0] for x in (q, k, v)] == [
+            f"bf16[2,1024,{n},128]" for n in (4, 2, 2)
+        ]
+        assert all(training.work_of(x) - MOVES for x in (q, k, v)), (q, k, v)
+    assert [x for x in training.named.values() if x.opcode.startswith(GATHERS)] == []
+
+
+def test_decoding_runs_our_kernel_and_touches_the_cache_only_to_write_a_token(programs):
+    decoding = programs[1]
+    assert len(decoding.calls("levattn_hopper_paged")) == CONFIG.num_layers
+    for call in decoding.calls("levattn_hopper_paged"):
+        assert decoding.work_of(decoding.named[call.operands[0]]) - MOVES
+        assert "scatter" in decoding.work_of(decoding.named[call.operands[-1]])
+    assert decoding.scratch_bytes < PAGES * 128 * 4 * 128 * 2 / 4  # of a device's share of a layer
+    assert [x for x in decoding.named.values() if x.opcode.startswith(GATHERS)] == []
