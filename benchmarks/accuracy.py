@@ -84,7 +84,7 @@ def flash_attention_3(floats: Any, _: Any) -> jax.Array:
 def implementations() -> dict[str, timing.Attend]:
     found: dict[str, timing.Attend] = {
         "flash": functools.partial(ours, backend="flash"),
-        "precise": functools.partial(ours, backend="flash", precise_gradients=True),
+        "imprecise": functools.partial(ours, backend="flash", precise_gradients=False),
         "unfused": unfused,
     }
     if jax.default_backend() == "gpu":

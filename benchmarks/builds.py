@@ -35,20 +35,21 @@ KEPT_HEAP = {
 and keeps them in the next. The page faults would set two copies of one build up to 12% apart."""
 
 
-def lower(w: Workload) -> tuple[Any, Any]:
+def lower(w: Workload, precise: bool) -> tuple[Any, Any]:
     """The program that draws the inputs, and the one to time."""
     draw = jax.jit(functools.partial(inputs.draw, w))
-    run = timing.both_passes(
-        lambda f, arrays: levattn.attention(**f, **arrays, **inputs.static(w), backend="flash")
-    )
+    options = inputs.static(w) | {"backend": "flash", "precise_gradients": precise}
+    run = timing.both_passes(lambda f, arrays: levattn.attention(**f, **arrays, **options))
     return draw.lower(), run.lower(*draw.eval_shape())
 
 
-def serve(names: list[str]) -> None:
+def serve(names: list[str], precise: bool) -> None:
     """Names its build, and then answers each line `WORKLOAD COUNT` with the seconds of a call."""
     logging.getLogger("levattn").setLevel(logging.ERROR)
     with ThreadPoolExecutor() as pool:
-        programs = {name: [pool.submit(x.compile) for x in lower(ALL[name])] for name in names}
+        programs = {
+            name: [pool.submit(x.compile) for x in lower(ALL[name], precise)] for name in names
+        }
 
     @functools.lru_cache(maxsize=1)
     def warm_timer(name: str) -> timing.Timer:
@@ -73,12 +74,14 @@ def main() -> None:
     )
     parser.add_argument("--workloads", nargs="+", choices=ALL, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--imprecise", action="store_true", help="no precise gradients in either")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve(options.workloads)
+        return serve(options.workloads, not options.imprecise)
 
     server = [__file__, "--serve", "--workloads", *options.workloads]
+    server += ["--imprecise"] * options.imprecise
     with (
         timing.started([sys.executable, *server], **SHARED_GPU, **KEPT_HEAP) as this,
         timing.started([*options.other, *server], **SHARED_GPU, **KEPT_HEAP) as other,

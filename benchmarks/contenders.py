@@ -120,7 +120,7 @@ def flash_attention_3(w: Workload) -> Attend | None:
 CONTENDERS: dict[str, Callable[[Workload], Attend | None]] = {
     "flash": functools.partial(ours, backend="flash"),
     "deterministic": functools.partial(ours, backend="flash", deterministic=True),
-    "precise": functools.partial(ours, backend="flash", precise_gradients=True),
+    "imprecise": functools.partial(ours, backend="flash", precise_gradients=False),
     "fa3": flash_attention_3,
     "cudnn-best": cudnn_best_case,
     "cudnn": functools.partial(ours, backend="cudnn"),

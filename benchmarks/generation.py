@@ -1,11 +1,9 @@
 """Times Levanter's engine on random weights in the shape of Llama 3.2 1B.
 
-    python benchmarks/generation.py flash
-    python benchmarks/generation.py ceiling --prompts 16 --prompt-length 2048
+    python benchmarks/generation.py flash --job short --profile
 
-With --pretrained it downloads that Llama from the Hugging Face hub instead.
-`ceiling` replaces attention by an addition, and so shows what the rest of a step costs. Compiling
-takes minutes. To do that side by side and still time alone, start several with one --lock file.
+With --pretrained it downloads that Llama from the Hugging Face hub instead. Compiling takes a
+minute. To do that side by side and still time alone, start several with one --lock file.
 """
 
 import argparse
@@ -16,7 +14,7 @@ import os
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +22,29 @@ import numpy as np
 
 import kernels
 import levattn
+
+
+class Job(NamedTuple):
+    prompts: int
+    prompt_lengths: tuple[int, int]
+    """The least and the most, as for the next."""
+    new_tokens: tuple[int, int]
+    engine: dict[str, int]
+
+
+def _in_one_prefill(prompts: int, length: int) -> Job:
+    """The only kind of job that stock Levanter answers."""
+    engine = {"max_seq_len": max(1024, length + 64), "max_seqs": prompts, "max_pages": 512}
+    engine |= {"max_seqs_in_prefill": prompts, "max_prefill_size": prompts * length}
+    return Job(prompts, (length, length), (64, 64), engine)
+
+
+JOBS = {
+    "short": _in_one_prefill(64, 64),
+    "long": _in_one_prefill(8, 2048),
+    "mixed": Job(512, (16, 1024), (16, 256), {"max_seq_len": 4096}),
+    "full-cache": Job(64, (16, 1024), (16, 64), {"max_seq_len": 32768, "max_seqs": 128}),
+}
 
 
 def build_model(options: argparse.Namespace, length: int) -> Any:
@@ -53,50 +74,46 @@ def build_job(options: argparse.Namespace) -> tuple[Any, list[Any]]:
     from levanter.inference.engine import InferenceEngine, InferenceEngineConfig, Request
     from levanter.inference.jit_scheduler import SeqDecodingParams
 
-    count, length = options.prompts, options.prompt_length + options.new_tokens
-    config = InferenceEngineConfig(
-        max_seq_len=max(1024, length),
-        max_seqs=count,
-        max_seqs_in_prefill=count,
-        max_prefill_size=count * options.prompt_length,
-        max_pages=512,
-        compute_dtype=options.dtype,
-    )
+    job, random = JOBS[options.job], np.random.default_rng(0)
+    config = InferenceEngineConfig(**job.engine, compute_dtype=options.dtype)
     model = build_model(options, config.max_seq_len)
-    common = dataclasses.replace(
-        SeqDecodingParams.default(),
-        max_num_tokens=jnp.int32(length),
-        temperature=jnp.float32(0.7),
-        top_p=jnp.float32(0.95),
-    )
-    prompts = np.random.default_rng(0).integers(
-        model.Vocab.size, size=(count, options.prompt_length)
-    )
-    requests = [
-        Request(prompt, index, dataclasses.replace(common, key=jax.random.PRNGKey(index)), 1)
-        for index, prompt in enumerate(prompts.tolist())
-    ]
-    return InferenceEngine.from_model_with_config(model, None, config), requests
-
-
-def choose(variant: str) -> None:
-    if variant != "stock":
-        levattn.enable("auto" if variant == "ceiling" else variant)
-    if variant == "ceiling":
-        from levanter.layers import attention
-
-        attention.ragged_paged_attention = lambda q, cache, *_, **__: q + cache.array[0, 0, 0, 0]
+    requests = []
+    for index in range(job.prompts):
+        length, new_tokens = (random.integers(*span, endpoint=True) for span in job[1:3])
+        wishes = dataclasses.replace(
+            SeqDecodingParams.default(),
+            max_num_tokens=jnp.int32(length + new_tokens),
+            temperature=jnp.float32(0.7),
+            top_p=jnp.float32(0.95),
+            key=jax.random.PRNGKey(index),
+        )
+        prompt = random.integers(model.Vocab.size, size=length).tolist()
+        requests.append(Request(prompt, index, wishes, 1))
+    return InferenceEngine.from_model_with_config(model, None, config, {}), requests
 
 
 def time_job(engine: Any, requests: list[Any]) -> str:
     marks = [time.perf_counter()]
     result = engine.generate(requests, step_callback=lambda _: marks.append(time.perf_counter()))
     end, steps = time.perf_counter(), len(result.tokens[0]) - 1
+    text = f"{result.total_generated / (end - marks[0]):.0f} tokens a second"
+    if len(requests) > engine.config.max_seqs_in_prefill:  # prefills and steps take turns
+        return f"{text}; {result.total_generated} tokens in {end - marks[0]:.2f} s"
     return (
-        f"{result.total_generated / (end - marks[0]):.0f} tokens a second; "
-        f"prefill {marks[1] - marks[0]:.2f} s; "
-        f"a decode step {1000 * (end - marks[1]) / steps:.1f} ms"
+        f"{text}; prefill {1000 * (marks[1] - marks[0]):.0f} ms; "
+        f"a step {1000 * (end - marks[1]) / steps:.2f} ms, "
+        f"which must read {gigabytes_a_step(engine, requests, steps):.2f} GB"
     )
+
+
+def gigabytes_a_step(engine: Any, requests: list[Any], steps: int) -> float:
+    """The floor: the weights once, and the cached tokens once."""
+    weights, cache = (
+        sum(x.nbytes for x in jax.tree.leaves(tree))
+        for tree in (engine.model, engine.gen_state.cache)
+    )
+    tokens = sum(len(request.prompt_tokens) + steps / 2 for request in requests)
+    return (weights + cache * tokens / (engine.config.max_pages * engine.config.page_size)) / 1e9
 
 
 def gaps_to_training(engine: Any, requests: list[Any]) -> np.ndarray:
@@ -129,15 +146,13 @@ def busiest_kernels(engine: Any, requests: list[Any]) -> list[tuple[str, float]]
     for kernel, ms in kernels.milliseconds_by_kernel(lambda: engine.generate(requests)).items():
         for name in ("all kernels", "levattn" if "levattn" in kernel else kernel[:60]):
             spent[name] += ms
-    return [*spent.most_common(12), ("levattn", spent["levattn"])]
+    return [*spent.most_common(16), ("levattn", spent["levattn"])]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("variant", choices=("flash", "reference", "stock", "ceiling"))
-    parser.add_argument("--prompts", type=int, default=64)
-    parser.add_argument("--prompt-length", type=int, default=64)
-    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("variant", choices=("flash", "reference", "stock"))
+    parser.add_argument("--job", choices=JOBS, default="short")
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--pretrained", metavar="NAME")
     parser.add_argument("--dtype", type=jnp.dtype, default="bfloat16")
@@ -146,13 +161,14 @@ def main() -> None:
     parser.add_argument("--lock", type=Path, help="a file through which runs take turns")
     options = parser.parse_args()
 
-    choose(options.variant)
+    if options.variant != "stock":
+        levattn.enable(options.variant)
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1)), ("data", "model"))
     with jax.set_mesh(mesh), open(options.lock or os.devnull, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         job = build_job(options)
-        for _ in range(2):  # the engine compiles in its first two jobs, whatever their size
-            job[0].generate(job[1][:1])
+        for _ in range(2):  # the engine compiles in its first two jobs
+            job[0].generate(job[1][: 1 if options.variant == "stock" else None])
         if options.gap:
             gaps = gaps_to_training(*job)
             print(f"gap in log-probability: mean {gaps.mean():.2g}, largest {gaps.max():.2g}")

@@ -32,7 +32,7 @@ from levattn.machines import nvidia
 DEFAULT_CONFIG = Path(__file__).resolve().parents[1] / "configs" / "llama_900m.yaml"
 DEFAULT_VARIANTS = ["stock:8", "flash:50", "flash+saved:8", "reference:50"]
 BACKENDS = ["stock", "auto", "flash", "cudnn", "reference", "levanter"]
-OPTIONS = ["saved", "deterministic", "precise", "fp8", "f32", "reseeded"]
+OPTIONS = ["saved", "deterministic", "imprecise", "fp8", "f32", "reseeded"]
 WARM_UP_STEPS = 2  # the first compiles, and the second may still be loading kernels
 REPORT_EVERY = 10
 
@@ -85,8 +85,8 @@ def configure(base: dict[str, Any], variant: Variant, schedule_steps: int) -> di
         config["attention_backend"] = variant.backend
     if "deterministic" in variant.options:
         config["attention_deterministic"] = True
-    if "precise" in variant.options:
-        config["attention_precise_gradients"] = True
+    if "imprecise" in variant.options:
+        config["attention_precise_gradients"] = False
     if "reseeded" in variant.options:
         config["trainer"]["seed"] = config["trainer"].get("seed", 0) + 1
     if "saved" in variant.options:

@@ -93,6 +93,10 @@ struct Call {
   // multiplies the logits, and the gradients are float32.
   const float* head_scales;
 
+  // Only in backward: what forward wrote to the arrays of these names.
+  Dense<const float> shifts;
+  const int* shifted_rows;
+
   // Only on a CPU. If set, the keys and values are those of this sequence of its cache.
   const PagedCall* paged;
   int sequence;
@@ -105,20 +109,24 @@ struct ForwardArrays {
   // keys then pass last to first. A row's first key often has nearly all its weight, and the tensor
   // cores truncate each sum that they add to it.
   void* out_rest;
-  float* lse;       // [batch, heads, q_len], in base 2; infinite for a query that sees nothing
-  float* lse_rest;  // the same shape, or null: what rounding took off `lse`
+  // The rest may be null too. These three are [batch, heads, q_len], in base 2.
+  float* lse;  // infinite for a query that sees nothing
+  // The same in two parts for backward, whose weights are 2^((logit - shift) - log_sum). One float
+  // could not hold log(n) beside a logit of 1e9. On a GPU the shift is 0 unless it is large.
+  float *shifts, *log_sums;
+  int* shifted_rows;  // [batch], only on a GPU: whether any of its shifts is not 0
 };
 
 struct BackwardArrays {
   const void *out, *out_rest, *d_out;  // the second may be null
-  const float *lse, *d_lse;            // the second may be null
+  const float *log_sums, *d_lse;       // the second may be null
   // bfloat16 [batch, heads, padded_length(q_len)], beside `head_scales`. A query's logits are
   // multiplied by its factor, and so is their gradient before it is rounded to float16.
   const uint16_t* query_factors;
   void *dq, *dk, *dv;
   bool float_keys;  // dk and dv are float32, as for a caller that adds up several calls' parts
-  // [batch, heads, 2, padded_length(q_len)]: lse, then delta = sum(out * d_out) - d_lse. The order
-  // of the queries is the kernel's own. The caller gets the sinks' gradient from it.
+  // [batch, heads, 2, padded_length(q_len)]: log_sums, then delta = sum(out * d_out) - d_lse. The
+  // order of the queries is the kernel's own. The caller gets the sinks' gradient from it.
   float* stats;
 };
 
@@ -147,7 +155,7 @@ constexpr Demand demand_of(const Call& call, bool deterministic = false, bool fl
 // Leaves room for a whole tile that starts at any query, so that loads of `stats` need no bounds.
 constexpr int padded_length(int q_len) { return (q_len + 31) / 32 * 32 + 128; }
 
-// Where a head's lse starts in `stats`.
+// Where a head's log_sums start in `stats`.
 constexpr int64_t stats_offset(const Shape& shape, int64_t batch, int head) {
   return (batch * shape.heads + head) * 2 * padded_length(shape.q_len);
 }

@@ -137,9 +137,14 @@ def test_the_output_has_the_querys_dtype():
         ("--xla_gpu_deterministic_ops=true", True),
         ("--xla_dump_to=x --xla_gpu_exclude_nondeterministic_ops", True),
         ("--xla_gpu_deterministic_ops=false", False),
+        ('--xla_gpu_deterministic_ops="true"', True),
+        ("--xla_dump_to=x\n--xla_gpu_deterministic_ops='1'\n", True),
     ],
 )
-def test_xlas_flags_ask_for_determinism(monkeypatch, flags, expected):
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_xlas_flags_ask_for_determinism(monkeypatch, tmp_path, flags, expected, in_a_file):
+    (tmp_path / "flags").write_text(flags)
+    flags = str(tmp_path / "flags") if in_a_file else flags
     with monkeypatch.context() as patch:
         detection.current()  # so that JAX does not start under these flags
         patch.setenv("XLA_FLAGS", flags)

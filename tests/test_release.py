@@ -60,7 +60,7 @@ def test_attention_with_all_its_keywords():
     )
     seen = np.minimum(np.arange(16) % 8 + 1, 7)  # equal weights, and the sink takes one
     assert isinstance(out, jax.Array) and out.shape == X.shape
-    np.testing.assert_allclose(out[1, :, 0, 0], seen / (seen + 1), rtol=1e-6)
+    np.testing.assert_allclose(out[0, :, 0, 0], seen / (seen + 1), rtol=1e-6)
 
 
 def test_the_backends_names_and_their_error():

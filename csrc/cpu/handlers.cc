@@ -38,7 +38,7 @@ void run_forward(Arguments& arguments, ffi::ThreadPool& pool) {
 
 // It is deterministic whether or not it is asked to be.
 void run_backward(Arguments& arguments, ffi::ThreadPool& pool) {
-  const Call call = read_cpu_call(arguments);
+  Call call = read_cpu_call(arguments);
   const BackwardArrays arrays = read_backward_arrays(arguments, call);
   const Demand demand = demand_of(call, true, arrays.float_keys);
   backward(call, arrays, arguments.finish(backward_workspace_bytes(demand)), borrow(pool));
@@ -46,7 +46,7 @@ void run_backward(Arguments& arguments, ffi::ThreadPool& pool) {
 
 // A target of its own, so that a constant bias costs no gradient.
 void run_score_sums(Arguments& arguments, ffi::ThreadPool& pool) {
-  const Call call = read_cpu_call(arguments);
+  Call call = read_cpu_call(arguments);
   const BackwardArrays arrays = read_saved_arrays(arguments, call);
   const ScoreSums sums = read_score_sums(arguments, call);
   if ((sums.queries != 1 && sums.queries != call.shape.q_len) ||

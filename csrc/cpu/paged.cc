@@ -8,15 +8,11 @@
 
 namespace levattn::cpu {
 
-// A span for each token, and the log-sum-exp that the kernel writes and nobody reads.
-size_t paged_workspace_bytes(const Demand& demand) {
-  return demand.shape.q_len * (sizeof(Span) + demand.shape.heads * sizeof(float));
-}
+size_t paged_workspace_bytes(const Demand& demand) { return demand.shape.q_len * sizeof(Span); }
 
 void paged_attention(const PagedCall& paged, void* workspace, const Workers& workers) {
   const Kernel& kernel = chosen_kernel();
   auto* const spans = static_cast<Span*>(workspace);
-  auto* const lse = reinterpret_cast<float*>(spans + paged.tokens);
   const int64_t token_bytes =
       int64_t{paged.heads} * paged.size * (paged.dtype == Dtype::kFloat32 ? 4 : 2);
   std::memset(paged.out, 0, paged.tokens * token_bytes);
@@ -46,8 +42,7 @@ void paged_attention(const PagedCall& paged, void* workspace, const Workers& wor
     call.q = static_cast<const char*>(paged.q) + first * token_bytes;
     call.plan.q_spans = spans + first;
     const ForwardArrays arrays{.sinks = paged.sinks,
-                               .out = static_cast<char*>(paged.out) + first * token_bytes,
-                               .lse = lse + first * paged.heads};
+                               .out = static_cast<char*>(paged.out) + first * token_bytes};
     kernel.forward(call, arrays, block);
   });
 }

@@ -20,7 +20,10 @@ void plan(const PlanArrays& a, int64_t batch) {
   RowPlan& row = a.rows[batch] = {};
   const auto narrow = [&](Span queries, Span keys) {
     for (int64_t i = batch * a.q_len + queries.begin; i < batch * a.q_len + queries.end; ++i) {
-      const Span span{std::max(a.spans[i].begin, keys.begin), std::min(a.spans[i].end, keys.end)};
+      Span span{std::max(a.spans[i].begin, keys.begin), std::min(a.spans[i].end, keys.end)};
+      // The keys past the last one that is really seen may hold NaN.
+      const auto is_own = [&](int key) { return a.kv_ids[batch * a.kv_len + key] == a.q_ids[i]; };
+      while (row.scattered && span.begin < span.end && !is_own(span.end - 1)) --span.end;
       a.q_spans[i] = span.begin < span.end ? span : Span{};
       row.key_end = std::max(row.key_end, a.q_spans[i].end);
     }

@@ -44,13 +44,17 @@ void run_plan(Arguments& arguments, Stream stream) {
 template <const Family& kFamily>
 void run_forward(Arguments& arguments, Stream stream) {
   const Call call = read_gpu_call(arguments);
-  const ForwardArrays arrays = read_forward_arrays(arguments, call);
-  kFamily.forward(call, arrays, arguments.finish(kFamily.forward_bytes(demand_of(call))), stream);
+  ForwardArrays arrays = read_forward_arrays(arguments, call);
+  const int batch = call.shape.batch;
+  if (arrays.shifts) arrays.shifted_rows = arguments.data<int>("shifted_rows", ffi::S32, batch);
+  void* workspace = arguments.finish(kFamily.forward_bytes(demand_of(call)));
+  if (arrays.shifts) stream.clear(arrays.shifted_rows, batch * sizeof(int));
+  kFamily.forward(call, arrays, workspace, stream);
 }
 
 template <const Family& kFamily>
 void run_backward(Arguments& arguments, Stream stream) {
-  const Call call = read_gpu_call(arguments);
+  Call call = read_gpu_call(arguments);
   const BackwardArrays arrays = read_backward_arrays(arguments, call);
   const Demand demand =
       demand_of(call, arguments.attribute<bool>("deterministic"), arrays.float_keys);
@@ -59,7 +63,7 @@ void run_backward(Arguments& arguments, Stream stream) {
 
 // A target of its own, so that a constant bias costs no gradient.
 void run_score_sums(Arguments& arguments, Stream stream) {
-  const Call call = read_gpu_call(arguments);
+  Call call = read_gpu_call(arguments);
   const BackwardArrays arrays = read_saved_arrays(arguments, call);
   const ScoreSums sums = read_score_sums(arguments, call);
   if ((sums.queries != kFold && sums.queries != call.shape.q_len) ||

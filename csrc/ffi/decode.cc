@@ -130,24 +130,30 @@ Call read_call(Arguments& a) {
 
 ForwardArrays read_forward_arrays(Arguments& a, const Call& call) {
   const Shape& s = call.shape;
+  float* shifts = a.optional<float>("shifts", ffi::F32, query_rows(s));
   return {.sinks = a.optional<float>("sinks", ffi::F32, heads(s)),
           .out = a.data("out", a.type("q"), query_rows(s) * s.value_size),
           .out_rest = read_out_rest(a, s),
-          .lse = a.data<float>("lse", ffi::F32, query_rows(s)),
-          .lse_rest =
-              call.bias.data ? a.optional<float>("lse_rest", ffi::F32, query_rows(s)) : nullptr};
+          .lse = a.optional<float>("lse", ffi::F32, query_rows(s)),
+          .shifts = shifts,
+          .log_sums = shifts ? a.data<float>("log_sums", ffi::F32, query_rows(s)) : nullptr};
 }
 
-BackwardArrays read_saved_arrays(Arguments& a, const Call& call) {
+BackwardArrays read_saved_arrays(Arguments& a, Call& call) {
   const Shape& s = call.shape;
+  call.shifts = {.data = a.data<float>("shifts", ffi::F32, query_rows(s)),
+                 .query_stride = 1,
+                 .entry_stride = int64_t{s.heads} * s.q_len,
+                 .head_stride = s.q_len};
+  if (call.plan.kv_spans) call.shifted_rows = a.data<int>("shifted_rows", ffi::S32, s.batch);
   return {.out = a.data("out", a.type("q"), query_rows(s) * s.value_size),
           .out_rest = read_out_rest(a, s),
           .d_out = a.data("d_out", a.type("q"), query_rows(s) * s.value_size),
-          .lse = a.data<float>("lse", ffi::F32, query_rows(s)),
+          .log_sums = a.data<float>("log_sums", ffi::F32, query_rows(s)),
           .d_lse = a.optional<float>("d_lse", ffi::F32, query_rows(s))};
 }
 
-BackwardArrays read_backward_arrays(Arguments& a, const Call& call) {
+BackwardArrays read_backward_arrays(Arguments& a, Call& call) {
   const Shape& s = call.shape;
   const ffi::DataType type = call.head_scales ? ffi::F32 : a.type("q");
   const int64_t padded_rows = heads(s) * padded_length(s.q_len);

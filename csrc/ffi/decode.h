@@ -16,9 +16,9 @@ Call read_call(Arguments& arguments);
 ForwardArrays read_forward_arrays(Arguments& arguments, const Call& call);
 
 // The operands of backward, which are all that the sums of the scores' gradient need.
-BackwardArrays read_saved_arrays(Arguments& arguments, const Call& call);
+BackwardArrays read_saved_arrays(Arguments& arguments, Call& call);
 // The same with the results.
-BackwardArrays read_backward_arrays(Arguments& arguments, const Call& call);
+BackwardArrays read_backward_arrays(Arguments& arguments, Call& call);
 ScoreSums read_score_sums(Arguments& arguments, const Call& call);
 
 // An array whose last three sizes are each 1 or those given. Empty if the call does not have it.

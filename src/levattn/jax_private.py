@@ -11,7 +11,8 @@ import jax
 
 NAMES = {
     "axis_environment": "jax._src.core:get_axis_env",
-    "coordinator": "jax._src.distributed:global_state.client",  # the ranks' key-value store
+    "concrete_mesh": "jax._src.mesh:get_concrete_mesh",  # the public one raises under jit
+    "distributed": "jax._src.distributed:global_state",  # has the ranks' key-value store
     "cudnn_attention": "jax._src.cudnn.fused_attention_stablehlo",  # the bare primitives
     "cudnn_version": "jax._src.cudnn.fused_attention_stablehlo:check_cudnn_version",
     "xla_client": "jax._src.lib:xla_client",  # every library registers its custom calls there

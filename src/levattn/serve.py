@@ -17,7 +17,7 @@ from levattn.objection import Objection, Remarks
 from levattn.operations import Operation
 from levattn.problem import AnyProblem
 from levattn.request import AUTO
-from levattn.selection import agreement, probe
+from levattn.selection import agreement, probe, ranks
 from levattn.selection.choice import Question, select
 from levattn.selection.decision import BackendUnavailableError, Decision
 from levattn.settings import Settings, dry_running
@@ -43,25 +43,20 @@ def serve(
     machine = detection.holding(getattr(operands, operation.anchor))
     question = Question(cut.local, settings.request or AUTO, stock, (*objections, *cut.objections))
     if (collector := dry_running.value) is None:
-        chosen = _decide(question, machine, cut.remarks)
+        members = ranks.of_call(operands) if ranks.are_several() else []
+        if len(members) > 1:
+            machines = agreement.machines_for(problem, settings, machine, members)
+            decision = agreement.decide(question, machines)
+        else:
+            decision = probe.select_sound(question, machine)
+        if (chosen := decision.implementation) is None:
+            raise BackendUnavailableError(str(decision))
+        if not members or members[0] == jax.process_index():  # one rank speaks for all
+            decision_log.record(dataclasses.replace(decision, remarks=cut.remarks))
     else:
         collector.note(question, machine, cut.remarks)
         chosen = stock if stock and question.objections else operation.implementations[0]
     return None if chosen is stock else run(Runner(chosen, machine), cut, operands)
-
-
-def _decide(question: Question, machine: Environment, remarks: Remarks) -> Implementation:
-    """Logs the choice, or raises with every reason."""
-    together = agreement.needed() and machine == agreement.own_machine()
-    if together:
-        decision = agreement.decide(question, agreement.machines())
-    else:
-        decision = probe.select_sound(question, machine)
-    if decision.implementation is None:
-        raise BackendUnavailableError(str(decision))
-    if not together or jax.process_index() == 0:
-        decision_log.record(dataclasses.replace(decision, remarks=remarks))
-    return decision.implementation
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 import jax
 
 from levattn.objection import warn_once
-from levattn.request import AUTO, ContextStrategy, Request, RequestLike, parse
+from levattn.request import ContextStrategy, Request, RequestLike, parse
 
 VARIABLE = "LEVATTN_BACKEND"
 
@@ -30,16 +30,19 @@ class Settings:
     request: Request | None = None
     deterministic: bool = False
     context_strategy: ContextStrategy = ContextStrategy.AUTO
-    precise_gradients: bool = False
+    precise_gradients: bool | None = None
 
     @staticmethod
     def parse(
-        backend: RequestLike, deterministic: bool, precise_gradients: bool, context_strategy: str
+        backend: RequestLike,
+        deterministic: bool,
+        precise_gradients: bool | None,
+        context_strategy: str,
     ) -> "Settings":
         """From the arguments of `enable` or `configure`."""
         flags = {"deterministic": deterministic, "precise_gradients": precise_gradients}
         for name, flag in flags.items():
-            if not isinstance(flag, bool):
+            if not isinstance(flag, bool) and (name, flag) != ("precise_gradients", None):
                 raise TypeError(f"{name} must be True or False, got {flag!r}.")
         strategy = ContextStrategy.parse(context_strategy)
         return Settings(parse(backend), deterministic, strategy, precise_gradients)
@@ -51,7 +54,7 @@ class Settings:
             for field in fields(self)
             if field.name != "request" and (value := getattr(self, field.name)) != field.default
         ]
-        return f"{self.request or AUTO}" + (f" ({', '.join(changed)})" if changed else "")
+        return f"{self.request or 'no backend'}" + (f" ({', '.join(changed)})" if changed else "")
 
 
 def current() -> Settings:

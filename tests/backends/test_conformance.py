@@ -121,6 +121,33 @@ def test_huge_equal_logits_give_the_running_mean(backend, element, size):
     np.testing.assert_allclose(np.asarray(out, "f4"), mean, atol=2e-2)
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(64, "bfloat16"), (128, "float32"), (256, "bfloat16")])
+def test_huge_logits_leave_the_gradients_right(backend, size, dtype):
+    call, d_out = case(length=400, size=size, dtype=dtype, precision="default").draw()
+    if backend != "cudnn" and not declines(backend, call):  # docs/backends.md gives cuDNN's limit
+        run, share = both_passes(backend, call), 1 / np.arange(1, 401)[:, None, None]
+        by_head = (d_out.astype("f4") * share)[:, ::-1].cumsum(1)[:, ::-1]
+        for element in (64.0, 2.0**14, -(2.0**17), 2.0**50):
+            equal = {"q": abs(element), "k": element}
+            got = run(call | {n: np.full_like(call[n], x) for n, x in equal.items()}, d_out)
+            expected = by_head.reshape(2, 400, 2, 2, size).sum(3)
+            np.testing.assert_allclose(got["v"].astype("f4"), expected, atol=3e-2, rtol=1e-2)
+            assert all(np.isfinite(x.astype("f4")).all() for x in got.values())
+
+
+@pytest.mark.parametrize("array", ["q", "k", "v", "d_out"])
+def test_a_float32_outlier_spoils_no_other_document(backend, array):
+    ids = runs([(0, 90), (1, 110)])
+    call, d_out = case(batch=1, dtype="float32", precision="default", segment_ids=ids).draw()
+    if not declines(backend, call):
+        run = both_passes(backend, call)
+        before = run(call, d_out)
+        for outlier in (1e5, 1e8, 1e10, 1e12, 1e30):
+            (call | {"d_out": d_out})[array][0, 150, 0, 0] = outlier
+            for name, x in run(call, d_out).items():
+                np.testing.assert_allclose(x[:, :90], before[name][:, :90], atol=1e-2, err_msg=name)
+
+
 @functools.cache
 def peaked_row(name):
     """A call, a cotangent, the exact results and those of standard fused attention."""
@@ -138,13 +165,13 @@ def peaked_passes(backend):
 
 @pytest.mark.parametrize("name", peaked.CHANGES)
 def test_peaked_rows_err_no_more_than_in_standard_fused_attention(backend, name):
-    if backend != "flash" and jax.default_backend() == "gpu":
-        pytest.skip("cuDNN also rounds each head's dk and dv, and the reference its scores")
     call, d_out, expected, standard = peaked_row(name)
     got = peaked_passes(backend)(call, d_out)
     for array, exact in expected.items():
         ours, theirs = (np.linalg.norm(x[array].astype("f4") - exact) for x in (got, standard))
-        assert ours <= 1.1 * theirs, array
+        # cuDNN rounds each head's dk and dv before it sums a group: one more error of that size.
+        roundings = 2 if backend == "cudnn" and array in "kv" else 1
+        assert ours <= 1.1 * roundings**0.5 * theirs, array
 
 
 _IN_USE = np.array([[200], [0], [129]], np.int32)
@@ -166,6 +193,37 @@ def test_unused_slots_of_a_cache_may_hold_nan(backend, name):
         unused = (np.arange(450) >= _IN_USE)[:, :, None, None]
         soiled = {n: np.where(unused, np.nan, call[n]).astype(call[n].dtype) for n in "kv"}
         assert_matches(both_passes(backend, call)(call | soiled, d_out), call, d_out)
+
+
+_KEYS = np.arange(200)
+_OTHER_ID = np.zeros((2, 200), "i4"), np.int32([(_KEYS >= 90) & (_KEYS < 150)] * 2)
+HIDDEN_FROM_90 = {
+    "ids and ranges": {"segment_ids": _OTHER_ID, "key_ranges": (None, 140)},
+    "ids and a mask of keys": {"segment_ids": _OTHER_ID, "mask": _KEYS < 140},
+    "ranges and a mask of pairs": {
+        "key_ranges": (None, np.where(_KEYS % 2, 90, 200)),
+        "mask": (_KEYS[:, None] % 2 == 1) | (_KEYS < 90),
+    },
+    "a bias of -inf": {"bias": np.where(_KEYS < 90, 0, -np.inf).astype("f4")},
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_FROM_90)
+def test_any_mix_of_arguments_may_hide_unused_slots(backend, name):
+    call, d_out = case(causal=False, **HIDDEN_FROM_90[name]).draw()
+    if not declines(backend, call):
+        soiled = {n: call[n].copy() for n in "kv"}
+        soiled["k"][:, 90:] = soiled["v"][:, 90:] = np.nan
+        assert_matches(both_passes(backend, call)(call | soiled, d_out), call, d_out)
+
+
+@pytest.mark.parametrize("window", ["window", "bidirectional_window"])
+def test_a_decoding_step_under_a_window_is_the_last_row_of_the_whole_call(backend, window):
+    call, _ = case(**{window: 16}).draw()
+    q, k, v = (call.pop(name) for name in "qkv")
+    attend = functools.partial(levattn.attention, k=k, v=v, backend=backend, **call)
+    step, whole = quick_jit(lambda: (attend(q[:, -1:], causal_offset=199), attend(q)))()
+    np.testing.assert_allclose(np.float32(step), np.float32(whole[:, -1:]), atol=2e-2)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

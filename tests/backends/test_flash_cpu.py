@@ -285,12 +285,12 @@ _CALL = {
     **_PLAN,
     **_IDS,
 }
-_SAVED = {"out": _Q, "d_out": _Q, "lse": _LSE, "d_lse": _LSE}
+_SAVED = {"out": _Q, "d_out": _Q, "shifts": _LSE, "log_sums": _LSE, "d_lse": _LSE}
 _HANDLERS = {
     "plan": ({"spans": _SPANS} | _IDS, _PLAN),
     "forward": (
         _CALL | {"sinks": zeros(2, 4) - np.inf},
-        {"out": _Q, "lse": _LSE, "lse_rest": _LSE},
+        {"out": _Q, "lse": _LSE, "shifts": _LSE, "log_sums": _LSE},
     ),
     "backward": (_CALL | _SAVED, {"dq": _Q, "dk": _K, "dv": _K, "stats": zeros(2, 4, 2, 160)}),
     "score_sums": (_CALL | _SAVED, {"sums": _CALL["bias"]}),

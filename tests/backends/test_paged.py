@@ -129,11 +129,33 @@ def test_bad_entries_spoil_only_their_own_sequence(backend, wild):
     for name, place in (("page_indices", np.s_[[0, 5], 2]), ("kv_lens", np.s_[[0, 5]])):
         spoiled = call | {name: call[name].copy()}
         spoiled[name][place] = wild
-        deviation = paged_oracle.compare(attend(spoiled), **call, only=[1, 3, 4, 6, 7])
-        assert deviation.ok, name
+        out = attend(spoiled)
+        assert paged_oracle.compare(out, **call, only=[1, 3, 4, 6, 7]).ok, name
+        assert np.isnan(np.float32(out)[[0, *range(157, 227)]]).all(), name
     for name in ("cu_q_lens", "num_seqs"):
         spoiled = call | {name: np.where(call[name] % 2, call[name], wild).astype("i4")}
         assert attend(spoiled).block_until_ready().shape == call["q"].shape
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "value", "message", "rows"),
+    [
+        ("page_indices", (1, 0), 10, "page_indices[1, 0] is 10, but the cache has", [2, 3, 4]),
+        ("page_indices", (0, 1), -1, "page_indices[0, 1] is -1", [0, 1]),
+        ("kv_lens", 1, 2, "kv_lens[1] is 2, but a length must be at least", [2, 3, 4]),
+        ("cu_q_lens", 2, 1, "cu_q_lens[1] is 2 and cu_q_lens[2] is 1", [0, 1, 2, 3, 4, 5]),
+    ],
+)
+def test_a_bad_entry_raises_if_known_and_gives_nan_if_traced(
+    backend, name, place, value, message, rows
+):
+    call = draw([(2, 40), (3, 40), (1, 20), (1, 9)], spare=0)
+    assert len(call["kv_pages"]) == 10
+    call[name][place] = value
+    with pytest.raises(ValueError, match=re.escape(message)):
+        levattn.paged_attention(**call, backend=backend)
+    is_nan = np.isnan(np.float32(compiled(backend)(call)))
+    assert np.flatnonzero(is_nan.any((1, 2))).tolist() == rows and is_nan[rows].all()
 
 
 def test_repeats_give_equal_bits(backend):

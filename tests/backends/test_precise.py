@@ -1,4 +1,4 @@
-"""`precise_gradients` on inputs where a few keys have nearly all the weight."""
+"""Precise gradients, the default, on inputs where a few keys have nearly all the weight."""
 
 import functools
 import re
@@ -51,18 +51,13 @@ def allowed(name):
 
 
 def assert_precise(attend, name):
-    found, most = errors(attend, name), allowed(name)
-    np.testing.assert_array_less(found[[0, 2]], most[[0, 2]])
-    if name == HARDEST and found[1] >= most[1]:
-        assert found[1] < 0.02
-        pytest.xfail(
-            "here float32's rounding shows in dk, by an amount that varies with the sums' order"
-        )
-    assert found[1] < most[1]
+    # At 16 above, the other keys share 1e-4 of the weight, and float32's own rounding shows in dk.
+    floor = [0, 0.01 if name == HARDEST else 0, 0]
+    np.testing.assert_array_less(errors(attend, name), np.maximum(allowed(name), floor))
 
 
 @functools.cache
-def ours(backend, precise=True, machine=None):
+def ours(backend, precise=None, machine=None):
     """`machine` only keeps the traces for different ones apart."""
     return lambda x: levattn.attention(**x, causal=True, backend=backend, precise_gradients=precise)
 
@@ -86,8 +81,7 @@ def test_the_inputs_are_too_hard_without_it():
 def test_under_the_saved_result_policy_on_a_mesh(devices):
     names = checkpoint_names.OUTPUT, checkpoint_names.LOG_SUM_EXP
     policy = jax.checkpoint_policies.save_only_these_names(*names)
-    attend = jax.checkpoint(ours("flash", precise=None), policy=policy)
-    levattn.enable(precise_gradients=True)
+    attend = jax.checkpoint(ours("flash"), policy=policy)
     with jax.set_mesh(make_mesh(devices, context=2, model=2)):
         found = errors(attend, HARD)
         program = str(step(attend).trace(*exact(HARD)[:2]).jaxpr)
@@ -112,3 +106,10 @@ def test_a_backend_that_lacks_them_declines():
     decision = select(problem, described.MACHINES["h100"], asked, stock=STOCK)
     assert decision.backend == "reference"
     assert str(decision).count("has no precise gradients") == 2
+
+
+def test_unset_a_backend_that_lacks_them_is_taken_and_the_log_says_so():
+    decision = select(problem_of(exact(HARD)[0]), described.MACHINES["h100"], "cudnn")
+    assert decision.backend == "cudnn" and "no precise gradients" in str(decision)
+    rough = problem_of(exact(HARD)[0] | {"precise_gradients": False})
+    assert "no precise" not in str(select(rough, described.MACHINES["h100"], "cudnn"))

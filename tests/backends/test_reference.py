@@ -175,6 +175,7 @@ def as_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize("name", ["large-logits", "packed-one-token-each", "float16-window-packed"])
 def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
     call, d_out = drawn(name)
+    call = call | {"precise_gradients": False}
     assert_matches(both_passes("reference", call)(call, d_out), call, d_out)
 
 
@@ -183,6 +184,7 @@ def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
 )
 def test_only_a_product_of_two_matrices_has_a_16_bit_result(as_on_a_gpu, queries, keys, rounded):
     call, d_out = case(length=queries, kv_length=keys, heads=1, kv_heads=1, causal=False).draw()
+    call = call | {"precise_gradients": False}
     program = both_passes("reference", call).compiled.trace(*split(call)[:2], d_out).jaxpr
     results = set(re.findall(r":(\w+)\[[\d,]*\] = dot_general", str(program)))
     assert results == ({"f32", "f16", "bf16"} if rounded else {"f32"})

@@ -8,11 +8,14 @@ import levattn
 
 hax = pytest.importorskip("haliax")
 
+from levanter.inference.engine import GenState
 from levanter.inference.jit_scheduler import DecodeState
 from levanter.inference.page_table import PageTable
 from levanter.layers.attention import AttentionMask
+from levanter.layers.sampler import Sampler
 from levanter.models.llama import LlamaConfig
 
+from levattn.plugin.engine import generate
 from support import described_gpu
 from support.meshes import make_mesh
 
@@ -36,7 +39,7 @@ def llama():
     return jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
 
 
-def compiled(step, make_arguments, mesh, **options):
+def compiled(step, make_arguments, mesh, *static):
     def placed(x):
         spec = (
             hax.partitioning.pspec_for_axis(x.axes, MAPPING) if hax.is_named_array(x) else jax.P()
@@ -47,7 +50,7 @@ def compiled(step, make_arguments, mesh, **options):
     levattn.enable("flash")
     arguments = jax.tree.map(placed, jax.eval_shape(make_arguments), is_leaf=hax.is_named_array)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), hax.axis_mapping(MAPPING):
-        return described_gpu.Program(jax.jit(step, **options).lower(*arguments).compile())
+        return described_gpu.Program(step.lower(*arguments, *static).compile())
 
 
 def training_step():
@@ -59,21 +62,19 @@ def training_step():
         return llama(), *[hax.zeros({"batch": 4, "position": 1024}, jnp.int32)] * 2
 
     mesh = make_mesh(described_gpu.devices(4), data=2, model=2)
-    return compiled(jax.grad(loss), arguments, mesh)
+    return compiled(jax.jit(jax.grad(loss)), arguments, mesh)
 
 
 def decoding_step():
-    table = lambda: PageTable.init(PAGES, 8, 128, 8)
+    """The engine's whole loop."""
 
     def arguments():
-        model, ids = llama(), hax.zeros({"position": 8}, jnp.int32)
-        batch = DecodeState.init(table()).allocate_for_seq(ids, ids)[1]
-        return model.initial_cache(table().spec(), dtype=jnp.bfloat16), model, batch, ids
+        model, table = llama(), PageTable.init(PAGES, 8, 128, 8)
+        cache = model.initial_cache(table.spec(), dtype=jnp.bfloat16)
+        return GenState(cache, DecodeState.init(table, 0, 4, 16, 8)), model, Sampler()
 
-    step = lambda cache, model, batch, ids: model.decode(ids, cache, batch, ids)
-    return compiled(
-        step, arguments, make_mesh(described_gpu.devices(2), data=1, model=2), donate_argnums=0
-    )
+    mesh = make_mesh(described_gpu.devices(2), data=1, model=2)
+    return compiled(generate.decoding_loop("gpu"), arguments, mesh, 8, 32)
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +103,11 @@ def test_decoding_runs_our_kernel_and_touches_the_cache_only_to_write_a_token(pr
         assert "scatter" in decoding.work_of(decoding.named[call.operands[-1]])
     assert decoding.scratch_bytes < PAGES * 128 * 4 * 128 * 2 / 4  # of a device's share of a layer
     assert [x for x in decoding.named.values() if x.opcode.startswith(GATHERS)] == []
+
+
+def test_decoding_copies_no_weights_and_has_no_inner_loop(programs):
+    decoding = programs[1]
+    body = decoding.body_of_only_loop()
+    matrices = [x for x in body.values() if x.opcode in ("fusion", "copy") and x.size >= 2**18]
+    assert [x for x in matrices if not decoding.work_of(x) - MOVES] == []
+    assert [x for x in body.values() if x.opcode == "sort" and ",256]" in x.shape] == []

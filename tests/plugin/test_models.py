@@ -116,7 +116,7 @@ FAMILIES = {
     "llama": language_model("llama"),
     "mistral": language_model("mistral"),
     "qwen3": language_model("qwen3"),
-    "gemma2": language_model("gemma2", attn_logit_softcapping=0.5, query_pre_attn_scalar=4.0),
+    "gemma2": language_model("gemma2", attn_logit_softcapping=0.5),
     "olmo2": language_model("olmo2"),
     "olmo3": language_model("olmo3", sliding_window=5),
     "gpt2": language_model("gpt2", upcast_attn=True),

@@ -4,10 +4,11 @@ import os
 import re
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import pytest
 
 import levattn
@@ -18,10 +19,10 @@ from levattn.machines.environment import Environment
 from levattn.machines.native import LoadFailure
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
-from levattn.selection import agreement, probe
+from levattn.selection import agreement, probe, ranks
 from levattn.selection.choice import Question
 from support.choices import STOCK, select
-from support.processes import free_port
+from support.processes import forked, free_port
 
 H100 = MACHINES["h100"]
 NO_MODULE = replace(H100, build=LoadFailure(absent=True, error="ModuleNotFoundError"))
@@ -92,9 +93,9 @@ def test_paged_attention_is_probed_for_the_other_ranks(monkeypatch):
 
 
 def test_ranks_that_ask_for_different_backends_are_named():
-    agreement.check_requests({0: "auto", 1: "auto"})
+    ranks.require_equal({0: "auto", 1: "auto"})
     with pytest.raises(ValueError, match=r"ranks 0, 2 for auto, and rank 1 for flash\. Fix"):
-        agreement.check_requests({0: "auto", 1: "flash", 2: "auto"})
+        ranks.require_equal({0: "auto", 1: "flash", 2: "auto"})
 
 
 @pytest.mark.parametrize(
@@ -103,48 +104,92 @@ def test_ranks_that_ask_for_different_backends_are_named():
 )
 def test_ranks_that_differ_in_another_setting_are_named(option, value):
     levattn.enable("auto", **{option: value})
-    reports = {0: str(settings.Settings()), 1: str(settings.current())}
+    reports = {0: "auto", 1: str(settings.current())}
     with pytest.raises(ValueError, match=rf"0 for auto, and rank 1 for auto \({option}={value}\)"):
-        agreement.check_requests(reports)
+        ranks.require_equal(reports)
 
 
-@pytest.mark.parametrize(("visible", "ranks"), [("2,5,7", 3), ("GPU-1f", 1), ("", 0)])
-def test_one_node_starts_a_rank_for_each_visible_gpu(visible, ranks):
+@pytest.mark.parametrize(("visible", "count"), [("2,5,7", 3), ("GPU-1f", 1), ("", 0)])
+def test_one_node_starts_a_rank_for_each_visible_gpu(visible, count):
     script = Path(__file__).parents[2] / "configs/launch/one_node.sh"
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": visible, "PYTHON": "echo"}
     done = subprocess.run([script, "run.yaml"], env=variables, capture_output=True, text=True)
-    assert done.stdout.count(f"num_processes {ranks} ") == ranks
+    assert done.stdout.count(f"num_processes {count} ") == count
     assert (done.returncode, "no GPU is visible" in done.stderr) == (
-        (0, False) if ranks else (2, True)
+        (0, False) if count else (2, True)
     )
 
 
-def test_two_real_processes():
+@pytest.fixture(scope="module")
+def outputs():
     """See `two_ranks.py` for what each of them does."""
     script, port = Path(__file__).with_name("two_ranks.py"), str(free_port())
-    start = time.monotonic()
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, script, str(rank), port],
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        first, second = (rank.communicate(timeout=120)[0] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert time.monotonic() - start < 60
 
-    assert "alone: 16.0" in first and "alone:" not in second
-    assert first.count("levattn: using reference") == 2 and "levattn: using" not in second
-    assert "heard nothing" not in first + second
-    for rank, output in zip(ranks, (first, second), strict=True):
-        assert "together: 32.0" in output
-        assert "flash cannot serve" in output
-        assert "flash: on rank 1: the compiled module" in output
-        assert rank.returncode == 1
+    def run(rank):
+        done = subprocess.run(
+            [sys.executable, script, rank, port],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(run, "01"))
+
+
+def step(name, output):
+    return re.search(f"^{name}: (.*)", output, re.M)[1]
+
+
+def test_a_late_rank_without_enable_gets_the_same_backend_and_the_right_gradient(outputs):
+    first, second = outputs
+    assert re.search(r"rank 0 has waited \d+ s for rank 1 to", first)
+    assert re.findall(r"levattn: using (\w+)", first) == ["flash", "reference"]  # alone, and late
+    assert "levattn: using" not in second
+    for output in outputs:
+        assert float(step("late", output)) == pytest.approx(float(step("alone", first)), rel=1e-5)
+
+
+def test_all_ranks_refuse_a_backend_that_one_lacks(outputs):
+    for output in outputs:
+        assert "flash: on rank 1: the compiled module" in step("named", output)
+
+
+def test_a_later_enable_that_differs_stops_both(outputs):
+    for output in outputs:
+        assert "0 for auto, and rank 1 for auto (deterministic=True)" in step(
+            "later enable", output
+        )
+
+
+def start_trainer(rank, port, folder):
+    from levanter.distributed import DistributedConfig
+    from levanter.tracker import NoopConfig
+    from levanter.trainer import TrainerConfig
+
+    meeting = DistributedConfig(f"127.0.0.1:{port}", 2, rank)
+    config = TrainerConfig(
+        id="a", log_dir=folder, tracker=NoopConfig(), distributed=meeting, require_accelerator=False
+    )
+    with pytest.raises(ValueError) as stop:
+        config.initialize()
+    jax.distributed.shutdown()  # as at a program's exit
+    return str(stop.value)
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_a_variable_on_one_rank_stops_both_trainers(tmp_path, odd):
+    pytest.importorskip("levanter")
+    port = free_port()
+
+    def run(rank):
+        variables = {"LEVATTN_BACKEND": "auto" if rank == odd else "", "JAX_PLATFORMS": "cpu"}
+        variables["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
+        return forked(start_trainer, rank, port, tmp_path, **variables)
+
+    with ThreadPoolExecutor(2) as threads:
+        for message in threads.map(run, (0, 1)):
+            assert f"rank {odd} for auto" in message and f"rank {1 - odd} for no backend" in message

@@ -87,8 +87,8 @@ CASES = {  # the strategy, the sizes, the options, and more arrays to differenti
         {},
     ),
     "halo, wider than the row": ("halo", {}, {"bidirectional_window": 99}, {}),
-    "halo, offset": (
-        "halo",
+    "gather, a window that an offset moves": (
+        "gather",
         {},
         {"bidirectional_window": 11, "causal": True, "causal_offset": OFFSETS},
         FLOATS,

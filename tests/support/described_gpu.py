@@ -4,6 +4,7 @@
 folder of its own, and a CUDA toolkit.
 """
 
+import math
 import os
 import pickle
 import re
@@ -24,6 +25,11 @@ class Instruction(NamedTuple):
     operands: list[str]
     rest: str
 
+    @property
+    def size(self):
+        """Of its first array."""
+        return math.prod(map(int, re.findall(r"\d+", re.search(r"\[.*?\]", self.shape)[0])))
+
 
 class Program:
     """Scheduled HLO."""
@@ -43,6 +49,10 @@ class Program:
 
     def calls(self, target):
         return [x for x in self.named.values() if f'custom_call_target="{target}"' in x.rest]
+
+    def body_of_only_loop(self):
+        (loop,) = (x for x in self.named.values() if x.opcode == "while")
+        return self.computations[re.search(r"body=%([\w.-]+)", loop.rest)[1]]
 
     def work_of(self, instruction):
         """The opcodes that make its value. Those that only give another view are passed through."""

@@ -21,9 +21,9 @@ inline void add_share(const KeyTile& tile, Matrix share, float gain, int size, f
 
 inline void write_stats(const Shape& s, const Panel& panel, const SavedRows& saved, float* stats) {
   for (int row = 0; row < panel.rows; ++row) {
-    float* lse = stats + stats_offset(s, panel.batch, panel.head[row]) + panel.query[row];
-    lse[0] = saved.lse[row];
-    lse[padded_length(s.q_len)] = saved.delta[row];
+    float* own = stats + stats_offset(s, panel.batch, panel.head[row]) + panel.query[row];
+    own[0] = saved.log_sum[row];
+    own[padded_length(s.q_len)] = saved.delta[row];
   }
 }
 

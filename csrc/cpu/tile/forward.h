@@ -44,10 +44,8 @@ class RunningSoftmax {
   }
 
   float normaliser(int row) const { return total_[row] == 0 ? 0 : 1 / total_[row]; }
-  float lse(int row) const { return total_[row] == 0 ? INFINITY : peak_[row] + log2f(total_[row]); }
-  float lse_rest(int row) const {
-    return total_[row] == 0 ? 0 : (peak_[row] - lse(row)) + log2f(total_[row]);
-  }
+  float shift(int row) const { return total_[row] == 0 ? 0 : peak_[row]; }
+  float log_sum(int row) const { return total_[row] == 0 ? INFINITY : log2f(total_[row]); }
 
  private:
   alignas(64) float peak_[kPanelRows], total_[kPanelRows];
@@ -101,8 +99,10 @@ inline void forward_block(const Call& call, const ForwardArrays& arrays, const B
     for (int row = 0; row < panel.rows; ++row) {
       write_row(rows[row], gain * softmax[p].normaliser(row), call.dtype, arrays.out,
                 panel.by_query(s, row) * s.value_size, s.value_size);
-      arrays.lse[panel.by_head(s, row)] = softmax[p].lse(row);
-      if (arrays.lse_rest) arrays.lse_rest[panel.by_head(s, row)] = softmax[p].lse_rest(row);
+      const int64_t at = panel.by_head(s, row);
+      const float shift = softmax[p].shift(row), log_sum = softmax[p].log_sum(row);
+      if (arrays.lse) arrays.lse[at] = shift + log_sum;
+      if (arrays.shifts) arrays.shifts[at] = shift, arrays.log_sums[at] = log_sum;
     }
   }
 }

@@ -10,7 +10,8 @@ namespace {
 // What the backward pass knows of a panel's rows.
 struct SavedRows {
   Matrix q, d_out, q_columns, d_out_columns;
-  alignas(64) float lse[kPanelRows], delta[kPanelRows];  // delta = sum(out * d_out) - d_lse
+  alignas(64) float shift[kPanelRows], log_sum[kPanelRows];
+  alignas(64) float delta[kPanelRows];  // delta = sum(out * d_out) - d_lse
 };
 
 class ScoreGradient {
@@ -69,17 +70,19 @@ class ScoreGradient {
       }
       rows.delta[row] = sum_of_lanes(sum);
       if (arrays.d_lse && row < panel.rows) rows.delta[row] -= arrays.d_lse[panel.by_head(s, row)];
-      rows.lse[row] = row < panel.rows ? arrays.lse[panel.by_head(s, row)] : INFINITY;
+      rows.shift[row] = row < panel.rows ? call_.shifts.data[panel.by_head(s, row)] : 0;
+      rows.log_sum[row] = row < panel.rows ? arrays.log_sums[panel.by_head(s, row)] : INFINITY;
     }
   }
 
   // On entry the two matrices hold the logits and the gradient of the dropped weights.
   template <class Drop>
   void through_softmax(const SavedRows& rows, int lane, Span keys, Drop drop) {
-    const Floats lse = load(rows.lse + lane), delta = load(rows.delta + lane);
+    const Floats shift = load(rows.shift + lane), log_sum = load(rows.log_sum + lane);
+    const Floats delta = load(rows.delta + lane);
     float *logit = weights.data + lane, *gradient = d_scores.data + lane;
     for (int key = keys.begin; key < keys.end; ++key, logit += kPanelRows, gradient += kPanelRows) {
-      const Floats weight = exp2(load(logit) - lse), kept = drop(weight, key);
+      const Floats weight = exp2((load(logit) - shift) - log_sum), kept = drop(weight, key);
       store(logit, kept);
       store(gradient, kept * load(gradient) - weight * delta);
     }

@@ -93,7 +93,7 @@ class Block {
       const auto row = softmax_[m].finish(r, sink, p_.scale);
       const int query = rows_.query(m) + 8 * r;
       if (lane_index() % 4 == 0 && query < shape.q_len) {
-        row.template store<Variant>(p_.arrays, head * shape.q_len + query);
+        row.store(p_.arrays, p_.scale, rows_.block.batch, head * shape.q_len + query);
       }
       gain[r] = row.gain * p_.call.dropout_gain;
     }

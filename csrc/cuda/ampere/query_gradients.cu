@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
   LEVATTN_UNROLLED(m, kStack) {
     stats[m] = RowStats::read(p.stats, p.call.shape, block.batch, block.head, rows.query(m));
   }
+  const int shifted = p.call.shifted_rows[block.batch] * RowMask::kShifted;
 
   for (int i = 0; i < rows.keys.count; ++i) {
     const Stop tile = rows.tile(i);
@@ -55,7 +56,8 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
     dots<T>(s, left_operands(shared.q, rows.first_row), shared.k);
     PackedFragment<T, kKeys> ds[kStack];
     for_each_index<kStack>([&](auto m) {
-      const RowMask mask = rows.mask(m, tile);
+      RowMask mask = rows.mask(m, tile);
+      mask.care |= shifted;
       score_gradient<kKeys>(rows.logits_of(p.call, p.scale, m, mask, tile), stats[m],
                             p.query_factors)
           .compute(s[m], dp[m], [] {});

@@ -85,10 +85,11 @@ struct QueryRows {
 
   LEVATTN_INLINE RowMask mask(int m, Stop tile) const {
     const bool inside = all.begin <= tile.position && tile.position + Tiles::kKeys <= all.end;
-    if (inside) return {{{0, INT_MAX}, {0, INT_MAX}}, false, 0};
+    if (inside) return {{{0, INT_MAX}, {0, INT_MAX}}, 0, 0};
     const int row = query(m) - block.position;
-    return {
-        {spans[row], spans[row + 8]}, all.end == kScattered, static_cast<int>(thread() % 4 * 2)};
+    return {{spans[row], spans[row + 8]},
+            all.end == kScattered ? RowMask::kInexact : 0,
+            static_cast<int>(thread() % 4 * 2)};
   }
 
   LEVATTN_INLINE auto logits_of(const Call& call, const LogitScale& scale, int m,

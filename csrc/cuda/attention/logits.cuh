@@ -13,9 +13,10 @@ namespace levattn::cuda {
 // The stage leaves values whose product with `to_logit` is the logit in base 2. The exponential's
 // multiply-add does that for free, so a plain call's values are the raw products.
 struct LogitScale {
-  float to_tanh, to_logit;
-  // The power of two at or above `to_logit`, and the factor that undoes it. See RunningSoftmax.
-  float to_huge_logit, from_huge_logit;
+  float to_tanh, to_logit, from_logit;
+  // The power of two at or above `to_logit`, the factor that undoes it, and that one's inverse.
+  // See RunningSoftmax.
+  float to_huge_logit, from_huge_logit, to_huge_ratio;
   bool capped;
   bool explicit_scale;  // something is added to the scaled product, so the stage scales it
 
@@ -27,11 +28,15 @@ struct LogitScale {
     const float power = std::exp2(std::ceil(std::log2(to_logit)));
     return {capped ? std::fmin(left / call.soft_cap, FLT_MAX) : 0.f,
             to_logit,
+            1.f / to_logit,
             power,
             to_logit / power,
+            power / to_logit,
             capped,
             explicit_scale};
   }
+
+  static LEVATTN_INLINE bool is_huge(float logit) { return fabsf(logit) >= 0x1p24f; }
 
   template <int kWidth>
   LEVATTN_INLINE void cap(Fragment<kWidth>& s) const {
@@ -69,10 +74,32 @@ struct Logits {
     if (capped()) scale.cap(s);
   }
 
+  // In backward, takes off the large shifts that forward has saved apart, exactly as forward did.
+  template <int kWidth>
+  LEVATTN_INLINE void subtract_shifts(Fragment<kWidth>& s) const {
+    if (!(mask.care & RowMask::kShifted)) [[likely]] {
+      return;
+    }
+    const auto subtract = [&](int r, int c, float shift) {
+      const float to_logit = LogitScale::is_huge(shift) ? scale.to_huge_logit : scale.to_logit;
+      if (shift != 0.f) s(r, c) = fmaf(s(r, c), to_logit, -shift) * scale.from_logit;
+    };
+    locate().template gather<float, kWidth>(call.shifts, call.shape, tile.position, subtract);
+  }
+
   // Calls `use(r, c)` for each hidden score.
   template <int kWidth, class Use>
   LEVATTN_INLINE void for_each_hidden(Use use) const {
-    mask.apply<kWidth>(call, tile.position, locate, use);
+    for_each_hidden<kWidth>([] {}, use);
+  }
+
+  // The same after `rarely()`, which shares the branch that most tiles skip.
+  template <int kWidth, class Rarely, class Use>
+  LEVATTN_INLINE void for_each_hidden(Rarely rarely, Use use) const {
+    if (mask.matters<kWidth>(tile.position)) {
+      rarely();
+      mask.apply<kWidth>(call, tile.position, locate, use);
+    }
     if constexpr (Variant::kGeneral) {
       if (!call.mask.data || !tile.partial) return;
       locate().template gather<uint8_t, kWidth>(call.mask, call.shape, tile.position,
@@ -85,6 +112,12 @@ struct Logits {
   template <int kWidth>
   LEVATTN_INLINE void hide(Fragment<kWidth>& s) const {
     for_each_hidden<kWidth>([&](int r, int c) { s(r, c) = -INFINITY; });
+  }
+
+  template <int kWidth>
+  LEVATTN_INLINE void shift_and_hide(Fragment<kWidth>& s) const {
+    for_each_hidden<kWidth>([&] { subtract_shifts(s); },
+                            [&](int r, int c) { s(r, c) = -INFINITY; });
   }
 
   template <int kWidth>

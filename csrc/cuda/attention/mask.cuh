@@ -43,7 +43,10 @@ LEVATTN_INLINE Hull gather_spans(const Span* row, int length, int first, int cou
 // What a thread's two rows can see.
 struct RowMask {
   Span span[2];
-  bool inexact;  // the spans include pairs that are hidden
+  // Why every tile of these rows needs a closer look. One value, as registers are scarce.
+  int care;
+  static constexpr int kInexact = 1;  // the spans include pairs that are hidden
+  static constexpr int kShifted = 2;  // see `Logits::subtract_shifts`
   // The thread's first column. On Hopper it goes through a shuffle so that it keeps a register:
   // ptxas would otherwise read the thread's number again, which queues behind the tensor cores'
   // traffic. The Ampere kernels have none to spare.
@@ -53,14 +56,16 @@ struct RowMask {
   int column = fragment_column(0);
 #endif
 
-  // For the rows `first` and `first + 8`.
+  // In backward, for the rows `first` and `first + 8`.
   template <bool kRowsAreQueries>
   static LEVATTN_INLINE RowMask read(const Call& call, int64_t batch, int first) {
     const Span* spans = kRowsAreQueries ? call.plan.q_spans : call.plan.kv_spans;
     const int length = kRowsAreQueries ? call.shape.q_len : call.shape.kv_len;
     const RowPlan& plan = call.plan.rows[batch];
     const auto span = [&](int row) { return row < length ? spans[batch * length + row] : Span{}; };
-    return {{span(first), span(first + 8)}, (kRowsAreQueries ? plan.scattered : plan.loose) != 0};
+    const bool inexact = kRowsAreQueries ? plan.scattered : plan.loose;
+    return {{span(first), span(first + 8)},
+            inexact * kInexact + call.shifted_rows[batch] * kShifted};
   }
 
   // Whether any row of the warp may see some of these columns.
@@ -69,14 +74,17 @@ struct RowMask {
     return __any_sync(kAllLanes, meets(span[0]) || meets(span[1]));
   }
 
-  // Calls `hide(r, c)` for each hidden score of the tile that starts at column `first`. Interior
-  // tiles cost one vote. `locate()` gives the Place.
-  template <int kWidth, class Locate, class Hide>
-  LEVATTN_INLINE void apply(const Call& call, int first, Locate locate, Hide hide) const {
+  // Whether the tile that starts at column `first` needs more than this one vote.
+  template <int kWidth>
+  LEVATTN_INLINE bool matters(int first) const {
     const bool cut =
         max(span[0].begin, span[1].begin) > first || min(span[0].end, span[1].end) < first + kWidth;
-    if (!__any_sync(kAllLanes, cut || inexact)) return;
+    return __any_sync(kAllLanes, cut || care);
+  }
 
+  // Calls `hide(r, c)` for each hidden score of a tile that matters. `locate()` gives the Place.
+  template <int kWidth, class Locate, class Hide>
+  LEVATTN_INLINE void apply(const Call& call, int first, Locate locate, Hide hide) const {
     // One bit a column: the compiler moves seven bits into predicates with one instruction, so a
     // score costs one select where two comparisons would make it three.
     uint32_t visible[2];
@@ -84,7 +92,7 @@ struct RowMask {
       visible[r] = columns_before<kWidth>(span[r].end - first) &
                    ~columns_before<kWidth>(span[r].begin - first);
     }
-    if (inexact) {
+    if (care & kInexact) {
       const auto place = locate();
       LEVATTN_UNROLLED(r, 2) visible[r] = confirm(visible[r], call, place, r, first);
     }

@@ -193,6 +193,10 @@ __device__ Span write_span(const PlanArrays& a, const Workspace& work, const Tok
     const Document& document = row.find<false>(token.index);
     span = {max(span.begin, row.length(other) - document.from_end[other]),
             min(span.end, document.end[other])};
+    // The keys past the last one that is really seen may hold NaN.
+    if (!token.side && work.scattered[token.batch]) {
+      while (span.begin < span.end && row.kv_ids[span.end - 1] != row.id(token.index)) --span.end;
+    }
   }
   if (span.begin >= span.end) span = {};
   Span* spans = token.side ? a.kv_spans : a.q_spans;

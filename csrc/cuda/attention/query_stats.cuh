@@ -76,7 +76,7 @@ class QueryStats {
     const int64_t row = batch * shape_.heads + first_head + lane;
     float* stats =
         arrays_.stats + stats_offset(shape_, batch, first_head + lane) + stats_place(position);
-    stats[0] = real ? arrays_.lse[row * shape_.q_len + position] : INFINITY;
+    stats[0] = real ? arrays_.log_sums[row * shape_.q_len + position] : INFINITY;
     if (real && arrays_.d_lse) delta -= arrays_.d_lse[row * shape_.q_len + position];
     stats[padded_length(shape_.q_len)] = delta;
   }

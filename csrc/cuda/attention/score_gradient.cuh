@@ -125,12 +125,12 @@ class ScoreGradient {
       // The cap's slope, taken before the mask and the exponential overwrite the tanh.
       if (logits_.capped()) LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= fmaf(-s.x[i], s.x[i], 1.f);
       factors_.multiply(dp);
-      logits_.hide(s);
+      logits_.shift_and_hide(s);
       exponentiate(s);
       LEVATTN_UNROLLED(i, s.kSize) dp.x[i] *= s.x[i];
       drop(s, kept, 1.f);
     } else {
-      logits_.hide(s);
+      logits_.shift_and_hide(s);
       exponentiate(s);
       const auto deltas = stats_.deltas();
       await_dp();
@@ -149,9 +149,11 @@ class ScoreGradient {
     if (logits_.capped()) {
       logits_.scale.cap(s);
       slopes = s;
+      logits_.subtract_shifts(s);
       exponentiate(s);
       LEVATTN_UNROLLED(i, s.kSize) slopes.x[i] = s.x[i] * fmaf(-slopes.x[i], slopes.x[i], 1.f);
     } else {
+      logits_.subtract_shifts(s);
       exponentiate(s);
       slopes = s;
     }

@@ -17,13 +17,22 @@ template <class T>
 class RunningSoftmax {
  public:
   struct Row {
-    float gain;  // turns the accumulated weights . values into the output
-    float lse, lse_rest;
+    float gain;            // turns the accumulated weights . values into the output
+    float shift, log_sum;  // as in `ForwardArrays`. A huge shift is in the row's own scale.
 
-    template <class Variant>
-    LEVATTN_INLINE void store(const ForwardArrays& arrays, int64_t index) const {
-      arrays.lse[index] = lse;
-      if (Variant::kGeneral && arrays.lse_rest) arrays.lse_rest[index] = lse_rest;
+    LEVATTN_INLINE float lse(const LogitScale& scale) const {
+      return fmaf(shift, LogitScale::is_huge(shift) ? scale.from_huge_logit : 1.f, log_sum);
+    }
+
+    LEVATTN_INLINE void store(const ForwardArrays& arrays, const LogitScale& scale, int batch,
+                              int64_t index) const {
+      if (arrays.lse) arrays.lse[index] = lse(scale);
+      if (!arrays.shifts) return;
+      // Below this, the sum's rounding changes a weight by less than rounding it to float16 does.
+      const bool large = fabsf(shift) >= 0x1p12f;
+      arrays.shifts[index] = large ? shift : 0.f;
+      arrays.log_sums[index] = large ? log_sum : shift + log_sum;
+      if (large) arrays.shifted_rows[batch] = 1;
     }
   };
 
@@ -52,9 +61,9 @@ class RunningSoftmax {
     const float shift = fmaxf(own, sink), share = fast_exp2(own - shift);
     const float total = quad_sum(sum_[r]) * share + fast_exp2(sink - shift);
     const float gain = __fdividef(share, fmaf(excess, share, total));
-    const float log = __log2f(total), lse = shift + log;
     const bool empty = total == 0.f;
-    return {empty ? 0.f : gain, empty ? INFINITY : lse, empty ? 0.f : (shift - lse) + log};
+    const float saved = own >= sink ? shift_[r] : is_huge(sink) ? sink * scale.to_huge_ratio : sink;
+    return {empty ? 0.f : gain, empty ? 0.f : saved, empty ? INFINITY : __log2f(total)};
   }
 
  protected:
@@ -69,7 +78,7 @@ class RunningSoftmax {
     return fmaxf(top[0], top[1]);
   }
 
-  static LEVATTN_INLINE bool is_huge(float logit) { return fabsf(logit) >= 0x1p24f; }
+  static LEVATTN_INLINE bool is_huge(float logit) { return LogitScale::is_huge(logit); }
 
   template <int kWidth>
   static LEVATTN_INLINE float top_logit(Fragment<kWidth>& scores, int r, const LogitScale& scale) {

@@ -142,7 +142,7 @@ class Warp {
         store_row(static_cast<Query*>(call.out) + offset_of(unit, row), r, result.gain);
       } else {
         const int place = p_.partial_row(slice_, kv_head_, opened_here, fragment_row(r));
-        p_.lse[place] = result.lse == INFINITY ? -INFINITY : result.lse;
+        p_.lse[place] = result.log_sum == INFINITY ? -INFINITY : result.lse(p_.scale);
         store_row(p_.partials + place * call.size, r, result.gain);
       }
     }

@@ -6,6 +6,7 @@ comes from the reference's tangents. `custom_vjp` could not do that, as it forbi
 primitive: evaluating it gives the reference's tangents, and transposing it gives backward.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -80,7 +81,8 @@ class Route:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(route: Route, operands: Operands) -> Result:
-    return route.forward(operands).result
+    problem = dataclasses.replace(route.problem, forward_only=True)
+    return dataclasses.replace(route, problem=problem).forward(operands).result
 
 
 def _attend_jvp(route: Route, primals: tuple[Operands], moves: tuple[Operands]) -> Any:

@@ -12,7 +12,7 @@ from levattn.problem.result import Result
 
 
 def is_kept(problem: Problem) -> bool:
-    return problem.precise_gradients and jnp.dtype(problem.dtype).itemsize == 2
+    return problem.wants_precision and jnp.dtype(problem.dtype).itemsize == 2
 
 
 def split(out: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:

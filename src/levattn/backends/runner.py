@@ -13,6 +13,7 @@ from levattn.backends import derivatives
 from levattn.backends.contract import Implementation
 from levattn.backends.nested_jvp import with_jvp
 from levattn.machines.environment import Environment
+from levattn.problem import page_tables
 
 _ALONE = derivatives.Passes()
 
@@ -32,7 +33,9 @@ class Runner:
         assert own.forward
         if own.backward is None:
             forward = functools.partial(own.forward, problem, self.machine)
-            return with_jvp(forward, refuse_derivative)(operands)
+            return page_tables.spoil(
+                problem, operands, with_jvp(forward, refuse_derivative)(operands)
+            )
         under_sharded_vmap = bool(jax_private.vmapped_axes()[1])
         route = derivatives.Route(own, problem, self.machine, passes, under_sharded_vmap)
         return derivatives.attend(route, operands)

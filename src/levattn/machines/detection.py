@@ -70,7 +70,10 @@ def _detect(backend: str) -> Environment:
 
 
 def xla_flags_ask_for_determinism() -> bool:
-    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
+    text = os.environ.get("XLA_FLAGS", "").strip()
+    if text and not text.startswith("-"):  # XLA then takes it for the name of a file of flags
+        text = Path(text).read_text()
+    flags = dict(re.findall(r"""--(\w+)(?:=["']?(\w*))?""", text))
     return any(flags.get(name, "false").lower() in ("", "true", "1") for name in _DETERMINISM_FLAGS)
 
 

@@ -11,13 +11,16 @@ from levattn.plugin import keys
 from levattn.request import RequestLike
 from levattn.settings import Settings
 
+_FORMAT = 2
+"""Of a pickled config. 0.1.0 wrote the first."""
+
 
 def configure[Config](
     config: Config,
     backend: RequestLike = "auto",
     *,
     deterministic: bool = False,
-    precise_gradients: bool = False,
+    precise_gradients: bool | None = None,
     context_strategy: str = "auto",
 ) -> Config:
     """A copy of a Levanter config that carries our keys, as if it had been read from YAML.
@@ -105,7 +108,7 @@ def _with_fields(stock: Any) -> Any:
             "levattn_stock": stock,
             "levattn_settings": property(lambda config: keys.read(vars(config))),
             "__post_init__": after_init,
-            "__reduce__": lambda config: (_unpickle, (stock, vars(config))),
+            "__reduce__": lambda config: (_unpickle, (stock, vars(config), None, _FORMAT)),
         },
         frozen=stock.__dataclass_params__.frozen,
     )
@@ -118,13 +121,20 @@ def _with_mark(stock: Any, asked: Settings) -> type:
         "levattn_stock": stock,
         "levattn_settings": asked,
         "__eq__": lambda config, other: isinstance(other, stock) and vars(config) == vars(other),
-        "__reduce__": lambda config: (_unpickle, (stock, vars(config), keys.written(asked))),
+        "__reduce__": lambda config: (
+            _unpickle,
+            (stock, vars(config), keys.written(asked), _FORMAT),
+        ),
     }
     return type(stock.__name__, (stock,), members)
 
 
-def _unpickle(stock: type, state: dict[str, Any], mark: dict[str, Any] | None = None) -> Any:
+def _unpickle(
+    stock: type, state: dict[str, Any], mark: dict[str, Any] | None = None, version: int = 1
+) -> Any:
     """Stored configs name this function, so it stays here, and takes all that it ever took."""
+    if version == 1:  # it stored False for a key that was not set, and had no way to turn them off
+        state = state | {keys.PRECISE_GRADIENTS: state.get(keys.PRECISE_GRADIENTS) or None}
     config = _instance(_with_mark(stock, keys.read(mark)) if mark else _with_fields(stock), state)
     settings.expect_run(settings_of(config))
     return config

@@ -13,11 +13,13 @@ from jax.sharding import PartitionSpec
 from levanter.layers.attention import AttentionBackend, AttentionMask
 
 from levattn.plugin import layout as layouts
-from levattn.plugin import stock_kernels
+from levattn.plugin import model_layers, stock_kernels
 from levattn.plugin.layout import Dimension, Layout, to_named, to_plain
+from levattn.plugin.model_layers import LayerMask
 from levattn.plugin.routing import Call, route
 from levattn.plugin.unknowns import unknown_arguments, unknown_mask_parts
 from levattn.problem import arguments, values
+from levattn.problem.operands import UNBOUNDED
 
 REQUIRED = ("QPos", "KPos", "Key", "query", "key", "value")
 _HONOURED = (
@@ -39,7 +41,8 @@ def translate(bound: inspect.BoundArguments) -> Call:
         raise ValueError(f"QPos and KPos must have different names, got {q_positions} for both.")
     objections = list(unknown_arguments(bound, REQUIRED + _HONOURED + _REPLACED))
 
-    mask = given.get("mask")
+    layer = given.get("mask") if isinstance(given.get("mask"), LayerMask) else None
+    mask = layer.mask if layer else given.get("mask")
     if isinstance(mask, AttentionMask):
         objections += unknown_mask_parts(mask, AttentionMask, _MASK_FIELDS, "materialize")
     elif mask is None or isinstance(mask, NamedArray):
@@ -70,12 +73,7 @@ def translate(bound: inspect.BoundArguments) -> Call:
         plain_q,
         to_plain(k, layout.k),
         to_plain(v, layout.v),
-        causal=mask.is_causal,
-        causal_offset=to_plain(offset, [layout.batch])
-        if isinstance(offset, NamedArray)
-        else offset,
-        window=mask.sliding_window,
-        bidirectional_window=getattr(mask, "bidirectional_window", None),
+        **_positions(mask, layer, layout, plain_q.shape[1]),
         segment_ids=_segment_ids(ids, layout) if ids else None,
         mask=None if explicit is None else explicit.astype(bool),
         bias=like_scores(given.get("bias")),
@@ -89,6 +87,31 @@ def translate(bound: inspect.BoundArguments) -> Call:
     stock = stock_kernels.named(_stock_name(given))
     options = {"stock": stock, "spec": _spec(layout), "objections": objections}
     return Call(problem, operands, lambda x: to_named(x.out.astype(q.dtype), layout, q), options)
+
+
+def _positions(mask: Any, layer: LayerMask | None, layout: Layout, q_len: int) -> dict[str, Any]:
+    """The keywords that limit a query's keys by position."""
+    offset = mask.causal_offset if mask.is_causal else None
+    offset = to_plain(offset, [layout.batch]) if isinstance(offset, NamedArray) else offset
+    window = values.count("sliding_window", mask.sliding_window, least=1)
+    radius = values.count(
+        "bidirectional_window", getattr(mask, "bidirectional_window", None), least=0
+    )
+    options = {"causal": mask.is_causal, "causal_offset": offset}
+    if layer is None and (offset is None or (window, radius) == (None, None)):
+        return options | {"window": window, "bidirectional_window": radius}
+    # An offset does not move Levanter's windows, and whether a layer has one is known at run time.
+    behind = min(n for n in (window and window - 1, radius, UNBOUNDED) if n is not None)
+    ahead: Any = 0 if window else min(UNBOUNDED - 1, UNBOUNDED if radius is None else radius)
+    queries = jnp.arange(q_len, dtype=jnp.int32)
+    begins, ends = queries - behind, queries + 1 + ahead
+    if layer is not None:
+        assert layer.asked.window
+        reach = jnp.where(
+            getattr(layer.is_local, "array", layer.is_local), layer.asked.window, UNBOUNDED
+        )
+        begins, ends = jnp.maximum(begins, queries + 1 - reach), jnp.minimum(ends, queries + reach)
+    return options | {"key_ranges": (begins, ends)}
 
 
 def _stock_name(given: Mapping[str, Any]) -> str:
@@ -136,4 +159,21 @@ def _spec(layout: Layout) -> PartitionSpec | None:
     return PartitionSpec(of(layout.batch), of(layout.q_positions), heads)
 
 
-attend = functools.partial(route, translate, REQUIRED)
+def attend(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(stock)
+    def with_layers(*args: Any, **kwargs: Any) -> Any:
+        """If the call is handed back. Levanter takes only a window that is known at trace time."""
+        bound = inspect.signature(stock).bind(*args, **kwargs)
+        if not isinstance(layer := bound.arguments.get("mask"), LayerMask):
+            return stock(*args, **kwargs)
+
+        def under(mask: Any) -> Any:
+            bound.arguments["mask"] = mask
+            return stock(*bound.args, **bound.kwargs)
+
+        assert layer.asked.window
+        local = model_layers.with_window(layer.mask, layer.asked.window)
+        is_local = getattr(layer.is_local, "array", layer.is_local)
+        return jax.lax.cond(is_local, lambda: under(local), lambda: under(layer.mask))
+
+    return route(translate, REQUIRED, with_layers, *args, **kwargs)

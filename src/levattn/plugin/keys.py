@@ -17,7 +17,7 @@ CONTEXT_STRATEGY = "attention_context_strategy"
 FIELDS: dict[str, tuple[Any, Any]] = {
     BACKEND: (str | list[str], "auto"),
     DETERMINISTIC: (bool, False),
-    PRECISE_GRADIENTS: (bool, False),
+    PRECISE_GRADIENTS: (bool | None, None),
     CONTEXT_STRATEGY: (str, "auto"),
 }
 """The type and the default of each in a config that carries them."""
@@ -64,7 +64,8 @@ def take(
     wanted = values.pop(BACKEND) or default
     options = {key: x for key, x in values.items() if x not in (None, FIELDS[key][1])}
     for key, value in options.items():
-        _needs_our_backends(f"{key} is {str(value).lower()}", wanted)
+        if value is not False:
+            _needs_our_backends(f"{key} is {str(value).lower()}", wanted)
     return None if wanted is None else read({BACKEND: wanted} | options)
 
 
@@ -152,6 +153,8 @@ def _is_ours(value: object) -> bool:
 
 
 def _read(key: str, place: str, value: Any) -> Any:
+    if key == PRECISE_GRADIENTS and str(value).strip().lower() in ("none", "null", "auto"):
+        return None  # as in a dumped config
     if key not in (BACKEND, CONTEXT_STRATEGY):
         return _flag(place, value)
     if key == BACKEND:

@@ -7,7 +7,7 @@ from typing import Any
 import haliax as hax
 from jax.sharding import PartitionSpec
 
-from levattn.plugin import layout, stock_kernels
+from levattn.plugin import layout, model_layers, stock_kernels
 from levattn.plugin.routing import Call, route
 from levattn.plugin.unknowns import unknown_arguments
 from levattn.problem import paged, values
@@ -17,18 +17,18 @@ _HONOURED = ("sm_scale", "soft_cap")
 _Q_AXES = ("position", "kv_head", "q_heads_per_group", "head_size")
 
 
-def translate(bound: inspect.BoundArguments) -> Call:
+def translate(window: int | None, bound: inspect.BoundArguments) -> Call:
     given = bound.arguments
     q = given["q"].rearrange(_Q_AXES)
     cache, *tables = (getattr(given[name], "array", given[name]) for name in REQUIRED[1:])
     plain_q = q.array.reshape(q.array.shape[0], -1, q.array.shape[3])
     plain_q, scale = values.fold_scale(plain_q, given.get("sm_scale"))
     problem, operands = paged.normalise(
-        plain_q, cache, *tables, scale=scale, soft_cap=given.get("soft_cap")
+        plain_q, cache, *tables, scale=scale, soft_cap=given.get("soft_cap"), window=window
     )
     # Levanter's default mapping leaves the cache whole on every device, and so do we then.
     spec = PartitionSpec(None, None, layout.mesh_axes("kv_head")) if layout.has_mapping() else None
-    stock = stock_kernels.named("ragged_paged_attention")
+    stock = stock_kernels.named("ragged_paged_attention", lacks="window")
     objections = list(unknown_arguments(bound, REQUIRED + _HONOURED))
 
     def finish(out: Any) -> Any:
@@ -39,4 +39,6 @@ def translate(bound: inspect.BoundArguments) -> Call:
     return Call(problem, operands, finish, {"stock": stock, "spec": spec, "objections": objections})
 
 
-attend = functools.partial(route, translate, REQUIRED)
+def attend(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    with_window = functools.partial(translate, model_layers.next_paged_window())
+    return route(with_window, REQUIRED, stock, *args, **kwargs)

@@ -19,7 +19,8 @@ _HELP = {
     keys.BACKEND: f"One of {', '.join(AttentionBackend)}, or a list of them, best first. "
     "Without it, attention is stock Levanter's.",
     keys.DETERMINISTIC: "true: attention's gradients have equal bits on repeats.",
-    keys.PRECISE_GRADIENTS: "true: they stay accurate when one key has nearly all the weight.",
+    keys.PRECISE_GRADIENTS: "Unset, gradients stay accurate when one key has most of the weight, "
+    "if the backend can. true demands that, and false turns it off.",
     keys.CONTEXT_STRATEGY: f"How context shards share a row: one of {', '.join(ContextStrategy)}.",
 }
 

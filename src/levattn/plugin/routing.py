@@ -64,7 +64,10 @@ def _translated(
         asked = settings.current()
         assert asked.request is not None
         allowed = {AttentionBackend.AUTO, AttentionBackend.LEVANTER} & set(asked.request.backends)
-        if not allowed or asked != Settings(asked.request):  # Levanter ignores our options
+        promised = (
+            asked.deterministic or asked.precise_gradients or asked.context_strategy != "auto"
+        )
+        if not allowed or promised:  # Levanter ignores our options
             raise
         warn_once(f"using levanter for a call that the other backends refuse: {error}")
         return None

@@ -1,23 +1,29 @@
 """Where the settings change: in `enable`, and where a run starts."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from levattn import settings
+import jax
+
+from levattn import jax_private, settings
 from levattn.plugin import config as configs
 from levattn.request import RequestLike
+from levattn.selection import ranks
 from levattn.settings import Settings
 
 _programs: list[Settings | None] = []
 """For each call of `levanter.config.main` that has not returned, the keys that it has parsed."""
+_trainers = 0
+"""How many trainer configs this process has initialized."""
 
 
 def enable(
     backend: RequestLike = "auto",
     *,
     deterministic: bool = False,
-    precise_gradients: bool = False,
+    precise_gradients: bool | None = None,
     context_strategy: str = "auto",
 ) -> None:
     """Does what `attention_backend` and the other YAML keys do.
@@ -56,9 +62,35 @@ def initialize(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any
     return stock(config, *args, **kwargs)
 
 
+def initialize_trainer(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Also stops all ranks if their settings differ. One that has none would never find out."""
+    global _trainers
+    _trainers += 1
+    had_joined = ranks.are_several()
+    _start(configs.settings_of(config))
+    _report_start()
+    result = stock(config, *args, **kwargs)
+    if ranks.are_several():
+        folder, everyone = f"runs/{_trainers}", range(jax.process_count())
+        # Ranks that joined in there have reported by now: JAX's backend starts on all together.
+        if had_joined and settings.current().request is not None:
+            ranks.wait(lambda: sorted({*everyone} - {*ranks.read(folder)}), "start its run")
+        silent = {} if had_joined else dict.fromkeys(everyone, str(Settings()))
+        ranks.require_equal(silent | ranks.read(folder))
+    return result
+
+
 def initialize_distributed(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     stock(*args, **kwargs)
-    _announce(expects_calls=settings.current() != settings.enabled())
+    _report_start()
+    if settings.current().request is not None:
+        _announce(expects_calls=settings.current() != settings.enabled())
+
+
+def _report_start() -> None:
+    if ranks.are_several():
+        rank = jax_private.distributed.process_id  # `jax.process_index` would start the backend
+        ranks.write(f"runs/{_trainers}", str(settings.current()), rank)
 
 
 def _start(own: Settings | None) -> None:
@@ -66,6 +98,8 @@ def _start(own: Settings | None) -> None:
     settings.start_run(own)
     if settings.current().request is not None:
         _announce(expects_calls=own is not None)
+    elif "levattn.selection.agreement" in sys.modules and ranks.are_several():
+        ranks.write("settings", str(Settings()))  # in place of an earlier run's
 
 
 def _announce(*, expects_calls: bool = False) -> None:
@@ -73,4 +107,4 @@ def _announce(*, expects_calls: bool = False) -> None:
     from levattn.selection import agreement
 
     reporting.follow_decisions(expects_calls=expects_calls)
-    agreement.publish()
+    agreement.announce()

@@ -12,7 +12,7 @@ from levattn.request import AttentionBackend
 
 
 @functools.cache
-def named(name: str, *, has_blackwell_kernel: bool = False) -> Implementation:
+def named(name: str, *, has_blackwell_kernel: bool = False, lacks: str = "") -> Implementation:
     """`has_blackwell_kernel`: it is a CuTe kernel that is installed, and takes the call."""
 
     def tier(_: AnyProblem, machine: Environment) -> Tier:
@@ -25,7 +25,7 @@ def named(name: str, *, has_blackwell_kernel: bool = False) -> Implementation:
     return Implementation(
         name=name,
         backend=AttentionBackend.LEVANTER,
-        honours=set(FEATURES) - {"precise_gradients"},
+        honours=set(FEATURES) - {"precise_gradients", lacks},
         tier=tier,
         objections=_determinism,
         notes=notes,

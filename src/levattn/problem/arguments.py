@@ -160,7 +160,7 @@ def _key(value: Any) -> jax.Array:
     return value
 
 
-def _as_enabled(name: str, value: bool | None) -> bool:
+def _as_enabled(name: str, value: bool | None) -> Any:
     return getattr(settings.current(), name) if value is None else values.flag(name, value)
 
 

@@ -182,7 +182,8 @@ def visible(
     i, j = positions[:, None], np.arange(kv_len)
     allowed = np.ones((1, 1, len(positions), kv_len), bool)
     if causal:
-        allowed = allowed & (j <= i + _offsets(causal_offset))
+        i = i + _offsets(causal_offset)
+        allowed = allowed & (j <= i)
     if window is not None:
         allowed = allowed & (i - window < j) & (j <= i)
     if bidirectional_window is not None:
@@ -212,7 +213,7 @@ def kept_by_dropout(
 
 
 def _offsets(causal_offset: Any) -> Any:
-    return 0 if causal_offset is None else np.asarray(causal_offset).reshape(-1, 1, 1, 1)
+    return 0 if causal_offset is None else np.asarray(causal_offset, np.int64).reshape(-1, 1, 1, 1)
 
 
 def _to_tf32(x: np.ndarray) -> np.ndarray:

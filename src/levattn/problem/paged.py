@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from levattn.problem import values
+from levattn.problem import page_tables, values
 from levattn.problem.operands import UNBOUNDED
 
 
@@ -68,7 +68,8 @@ class PagedProblem:
 
 
 class PagedOperands(NamedTuple):
-    """The tables are int32, and any entry may hold anything: a backend clamps what it reads."""
+    """The tables are int32, and any entry may hold anything: a backend clamps what it reads,
+    and `page_tables.spoil` marks the result."""
 
     q: jax.Array
     kv_pages: jax.Array
@@ -147,4 +148,6 @@ def normalise(
         has_sinks=sinks is not None,
         precision=values.precision(None, widest),
     )
+    given = kv_lens, page_indices, cu_q_lens, num_seqs
+    page_tables.check_known(problem, dict(zip(page_tables.TABLES, given, strict=True)))
     return problem, operands

@@ -27,7 +27,8 @@ class Problem:
 
     causal: bool = False
     window: int | None = None
-    """Query i sees the keys i - window < j <= i, whether or not `causal` is set."""
+    """Query i sees the keys i - window < j <= i, whether or not `causal` is set. Here and below, a
+    causal offset is added to i."""
     bidirectional_window: int | None = None
     """Query i sees the keys with |i - j| <= bidirectional_window."""
     shifted: bool = False
@@ -47,18 +48,26 @@ class Problem:
     dropout_rate: float = 0.0
     deterministic: bool = False
     """Repeats of the backward pass must give equal bits."""
-    precise_gradients: bool = False
-    """The gradients must not suffer from the rounding of the output."""
+    precise_gradients: bool | None = None
+    """The gradients must not suffer from the rounding of the output. None: if possible."""
     precision: PrecisionLike = None
     """Of the matrix products. Always None for 16-bit inputs, whose products it cannot change."""
     return_lse: bool = False
     partial_keys: bool = False
     """dk and dv are parts of a sum over context shards. A backend that can gives them unrounded."""
+    forward_only: bool = False
+    """No backward pass follows. It is set after the choice, like the next, and only spares work."""
+    seldom_runs: bool = False
+    """The pass is the rare branch of a condition, so memory counts more than time."""
 
     @property
     def wide_dtype(self) -> str:
         """Of the scores and the softmax."""
         return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def wants_precision(self) -> bool:
+        return self.precise_gradients is not False and not self.forward_only
 
     @property
     def group(self) -> int:
@@ -90,7 +99,8 @@ class Problem:
             f"soft_cap={self.soft_cap}": self.soft_cap is not None,
             f"dropout={self.dropout_rate:g}": self.dropout_rate > 0,
             "deterministic": self.deterministic,
-            "precise": self.precise_gradients,
+            "precise": self.precise_gradients is True,
+            "imprecise": self.precise_gradients is False,
             "lse": self.return_lse,
         }
         return " ".join(words + [text for text, present in details.items() if present])
@@ -99,7 +109,8 @@ class Problem:
 def features(problem: Any) -> dict[str, object]:
     """Those that are set in a `Problem` or a `PagedProblem`, with their values."""
     optional = [f for f in dataclasses.fields(problem) if f.default is not dataclasses.MISSING]
-    return {f.name: x for f in optional if (x := getattr(problem, f.name)) != f.default}
+    changed = {f.name: x for f in optional if (x := getattr(problem, f.name)) != f.default}
+    return {name: x for name, x in changed.items() if x is not False}  # False asks for nothing
 
 
 FEATURES = tuple(

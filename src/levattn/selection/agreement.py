@@ -1,41 +1,77 @@
-"""Makes all processes of a run take the same backend. Ranks that differ can hang for hours.
+"""Makes the processes that share a call run the same implementation, with the same settings.
 
-Each rank publishes its `Environment` once, when it joins the run, in the key-value store of JAX's
-coordinator. Selection is pure, so from then on any rank can work out the common choice alone, and
-it does not matter which ranks trace which functions.
+Each rank reports its machine once, and its settings whenever they change. Selection is pure, so a
+rank that has everyone's reports works out the common choice alone, and need not wait for the others
+to trace. Each also records what it traced a call with, so the later of two that differ stops.
 """
 
 import dataclasses
 import functools
-import time
+import hashlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import jax
 
-from levattn import jax_private, settings
+from levattn import settings
 from levattn.machines import detection
 from levattn.machines.environment import Environment
-from levattn.objection import Objection, warn_once
-from levattn.selection import probe
+from levattn.objection import Objection
+from levattn.problem import AnyProblem, Problem
+from levattn.selection import probe, ranks
 from levattn.selection.choice import Candidate, Question, candidates, select
 from levattn.selection.decision import Decision
+from levattn.settings import Settings
 
-WAIT_SECONDS = 40.0
-"""For the other ranks' reports. It leaves time to stop a misconfigured run within a minute."""
-
-_FOLDER = "levattn/environment/"
-_REQUESTS = "levattn/request/"
-_RANKS_NAMED = 8
+_histories: dict[str, list[str]] = defaultdict(list)
+"""For each call, what this rank has traced it with, without repeats in a row."""
 
 
-def needed() -> bool:
-    return jax.distributed.is_initialized() and jax.process_count() > 1
+def announce() -> None:
+    """Reports this rank, if the run has begun. It touches no device before that."""
+    if ranks.are_several():
+        ranks.write("settings", str(settings.current()))
+        with jax.default_device(None):
+            _report(detection.current())
 
 
-def own_machine() -> Environment:
-    """The one that the ranks report: that of JAX's default backend."""
-    with jax.default_device(None):
-        return detection.current()
+@functools.cache
+def _report(machine: Environment) -> None:
+    ranks.write(f"machines/{machine.platform}", probe.with_all_done(machine).to_json())
+
+
+def machines_for(
+    problem: AnyProblem, asked: Settings, here: Environment, members: Sequence[int]
+) -> dict[int, Environment]:
+    """Those of the ranks that share a call, once none of them is known to ask for anything else."""
+    own = str(settings.current())
+    if isinstance(problem, Problem):  # a call's keywords and XLA's flags count too
+        flags = {name: getattr(problem, name) for name in ("deterministic", "precise_gradients")}
+        asked = dataclasses.replace(asked, **flags)
+        problem = dataclasses.replace(problem, deterministic=False, precise_gradients=None)
+    call = hashlib.sha256(repr((problem, members)).encode()).hexdigest()
+    if (history := _histories[call])[-1:] != [str(asked)]:
+        history.append(str(asked))
+    folder = f"calls/{call}/{len(history)}"
+    ranks.write("settings", own)
+    ranks.write(folder, str(asked))
+    _report(here)
+
+    def missing() -> list[int]:
+        # A rank with other settings may only be behind. What it traces this call with will tell.
+        current, traced = ranks.read("settings"), ranks.read(folder)
+        ranks.require_equal(traced)
+        reports.update(ranks.read(f"machines/{here.platform}"))
+        return [
+            r for r in members if r not in reports or not (r in traced or current.get(r) == own)
+        ]
+
+    reports: dict[int, str] = {}
+    ranks.wait(missing, f"take the settings '{own}', or to trace {problem}")
+    return {rank: _parse(reports[rank]) for rank in members}
+
+
+_parse = functools.cache(Environment.from_json)
 
 
 def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
@@ -44,8 +80,8 @@ def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
     The lowest rank's order of preference holds, and an objection that only some ranks have names
     them.
     """
-    ranks = _by_value(machines)
-    offers = {machine: candidates(question, machine) for machine in ranks}
+    owners = ranks.by_value(machines)
+    offers = {machine: candidates(question, machine) for machine in owners}
 
     def for_all(candidate: Candidate) -> Candidate:
         wanted = candidate.implementation
@@ -54,74 +90,12 @@ def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
         for machine, offered in offers.items():
             own = next((c.objections for c in offered if c.implementation is wanted), absent)
             for objection in own:
-                objectors.setdefault(objection, []).extend(ranks[machine])
+                objectors.setdefault(objection, []).extend(owners[machine])
         found = [
-            Objection(f"on {_name(who)}: {x.reason}", x.fix) if len(who) < len(machines) else x
+            Objection(f"on {ranks.name(who)}: {x.reason}", x.fix) if len(who) < len(machines) else x
             for x, who in objectors.items()
         ]
         return dataclasses.replace(candidate, objections=tuple(found))
 
-    first = next(iter(ranks))
+    first = next(iter(owners))
     return select(question, first, [for_all(candidate) for candidate in offers[first]])
-
-
-def check_requests(requests: Mapping[int, str]) -> None:
-    if len(ranks := _by_value(requests)) > 1:
-        listed = ", and ".join(f"{_name(who)} for {wanted}" for wanted, who in ranks.items())
-        raise ValueError(
-            f"levattn: the ranks would compile different programs, as they ask for different "
-            f"attention: {listed}. Fix: give all the same config, and the same {settings.VARIABLE}"
-        )
-
-
-def _by_value[Value](values: Mapping[int, Value]) -> dict[Value, list[int]]:
-    """The ranks that have each value, from the lowest rank's on."""
-    ranks: dict[Value, list[int]] = {}
-    for rank in sorted(values):
-        ranks.setdefault(values[rank], []).append(rank)
-    return ranks
-
-
-@functools.cache
-def machines() -> dict[int, Environment]:
-    """The environment of each rank that has published one."""
-    publish()
-    deadline = time.monotonic() + WAIT_SECONDS
-    while True:
-        entries = _read(_FOLDER)
-        if len(entries) == jax.process_count() or time.monotonic() > deadline:
-            break
-        time.sleep(0.2)
-    check_requests(_read(_REQUESTS))
-    found = {rank: Environment.from_json(text) for rank, text in entries.items()}
-    if silent := [rank for rank in range(jax.process_count()) if rank not in found]:
-        warn_once(
-            f"heard nothing from {_name(silent)} in {WAIT_SECONDS:.0f} s, so the choice may not "
-            "suit all ranks. Fix: set attention_backend, or call levattn.enable, on every rank"
-        )
-    return found
-
-
-def publish() -> None:
-    """Reports this rank once the run has begun, and touches nothing before."""
-    if needed():
-        _publish()
-
-
-@functools.cache
-def _publish() -> None:
-    here, asked = probe.with_all_done(own_machine()), str(settings.current())
-    for folder, text in ((_REQUESTS, asked), (_FOLDER, here.to_json())):
-        key = f"{folder}{jax.process_index()}"
-        jax_private.coordinator.key_value_set(key, text, allow_overwrite=True)  # after a restart
-
-
-def _read(folder: str) -> dict[int, str]:
-    entries = jax_private.coordinator.key_value_dir_get(folder)
-    return {int(key.rpartition("/")[2]): text for key, text in entries}
-
-
-def _name(ranks: Sequence[int]) -> str:
-    listed = ", ".join(map(str, sorted(ranks)[:_RANKS_NAMED]))
-    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}{more}"

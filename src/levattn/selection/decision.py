@@ -8,6 +8,11 @@ from levattn.objection import NO_REMARKS, Objection, Remarks
 from levattn.problem import AnyProblem
 from levattn.request import AttentionBackend, Request
 
+_IMPRECISE = (
+    "has no precise gradients, so dq and dk may be off where one key takes most of the weight, or "
+    "logits pass 1e4. To demand them, set attention_precise_gradients: true"
+)
+
 
 class BackendUnavailableError(ValueError):
     """None of the requested backends can serve the call. The message gives every reason."""
@@ -36,6 +41,10 @@ class Decision:
         if self.implementation is None:
             return []
         notes, remarks = self.implementation.notes(self.problem, self.environment), []
+        is_rounded = self.problem.dtype in ("bfloat16", "float16")
+        is_unset = getattr(self.problem, "precise_gradients", False) is None
+        if is_unset and is_rounded and "precise_gradients" not in self.implementation.honours:
+            notes += [_IMPRECISE]
         if self.implementation is not self.stock:
             notes += [f"replaces Levanter's {self.stock.name}"] if self.stock else []
             remarks = [str(remark) for remark in self.remarks if remark]

@@ -36,7 +36,7 @@ class Trial:
         if p.dropout_rate:
             arrays["dropout_key"] = jax.random.key(0)
         # A shard of a long row is timed as its last, which has the most keys to see.
-        offset = max(p.kv_len - p.q_len, 0) if p.shifted and p.causal and not p.window else 0
+        offset = max(p.kv_len - p.q_len, 0) if p.shifted and p.causal else 0
         if p.shifted and p.causal:
             arrays["causal_offset"] = np.int32(offset)
         if p.packed:

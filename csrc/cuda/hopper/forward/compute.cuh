@@ -107,7 +107,7 @@ class Compute {
     queries_ = item.queries;
     keys_ = item.keys;
     tiles_left_ = uniform(keys_.count);
-    mask_.inexact = !Variant::kPaged && item.scattered;
+    mask_.care = !Variant::kPaged && item.scattered ? RowMask::kInexact : 0;
     query_end_ = item.query_end;
     return tiles_left_ > 0;
   }
@@ -202,7 +202,7 @@ class Compute {
     const int r = lane_index() % 4, q_len = p_.call.shape.q_len;
     if (!Variant::kPaged && r < 2 && position(at, r) < q_len) {
       const Result result = r ? Result{results[1]} : Result{results[0]};
-      result.template store<Variant>(p_.arrays, head_index(at, r) * q_len + position(at, r));
+      result.store(p_.arrays, p_.scale, at.batch, head_index(at, r) * q_len + position(at, r));
     }
   }
 

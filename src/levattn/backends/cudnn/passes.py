@@ -63,7 +63,7 @@ def _inputs(problem: Problem, operands: Operands) -> list[jax.Array | None]:
     graph = Graph.of(problem)
     if graph.dense or (graph.causal and problem.kv_len > problem.q_len):
         seen = masks.key_ends(masks.within_documents(operands))
-        operands = masks.without_unseen_keys(operands, seen)
+        operands = masks.without_unseen_keys(problem, operands, seen)
     return [
         _pad_heads(operands.q, graph.q_len, graph.size),
         _pad_heads(operands.k, graph.kv_len, graph.size),

@@ -5,7 +5,7 @@ from functools import partial
 
 from levattn.backends import install, limits
 from levattn.backends.contract import Implementation
-from levattn.backends.flash import families, needs, paged, passes
+from levattn.backends.flash import families, needs, outliers, paged
 from levattn.backends.flash.families import Family
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
@@ -42,8 +42,8 @@ def _dense(family: Family) -> Implementation:
         objections=partial(_objections, family),
         notes=partial(_notes, family),
         repair=install.rebuild,
-        forward=partial(passes.forward, family),
-        backward=partial(passes.backward, family),
+        forward=partial(outliers.forward, family),
+        backward=partial(outliers.backward, family),
     )
 
 

@@ -25,10 +25,8 @@ _LOG2_E = math.log2(math.e)
 
 
 class _Stats(NamedTuple):
-    lse: jax.Array
-    """[batch, heads, q_len], in base 2, and +inf for a query that sees nothing."""
-    lse_rest: jax.Array | None
-    """What rounding took off it. Beside a bias of -1e9 that is the whole of log(n)."""
+    softmax: Arrays
+    """`shifts`, `log_sums` and on a GPU `shifted_rows`, as csrc/call.h describes them."""
     scales: float32.Scales | None
     out_rest: jax.Array | None
     """For precise gradients. It is scaled like the kernel's output."""
@@ -41,8 +39,8 @@ class _Call:
         self.problem, self.family = problem, family
         self.plan = plan.make(self.family, problem, operands)
         # The kernels themselves keep clear of the keys past the spans, but a scale would not.
-        if problem.has_mask or self.family.narrows(problem):
-            operands = masks.without_unseen_keys(operands, plan.key_ends(self.plan))
+        if masks.hides_densely(problem, operands) or self.family.narrows(problem):
+            operands = masks.without_unseen_keys(problem, operands, plan.key_ends(self.plan))
         self.operands = operands
 
     def arrays(self, scales: float32.Scales | None) -> dict[str, jax.Array | None]:
@@ -100,10 +98,12 @@ def forward(family: Family, problem: Problem, machine: Environment, operands: Op
     scales = float32.Scales.of(p, call.operands) if call.family.narrows(p) else None
     by_head = Struct((p.batch, p.heads, p.q_len), jnp.float32)
     out_shape = (p.batch, p.q_len, p.heads, p.value_size)
-    results = {"out": Struct(out_shape, "float16" if scales else p.dtype), "lse": by_head}
-    if p.has_bias:
-        results["lse_rest"] = by_head
-    if p.precise_gradients and call.family.on_gpu:
+    results = {"out": Struct(out_shape, "float16" if scales else p.dtype)}
+    softmax = {} if p.forward_only else {"shifts": by_head, "log_sums": by_head}
+    if softmax and family.on_gpu:
+        softmax["shifted_rows"] = Struct((p.batch,), jnp.int32)
+    results |= softmax | ({"lse": by_head} if p.return_lse else {})
+    if p.wants_precision and family.on_gpu:
         results["out_rest"] = Struct(out_shape, jnp.bfloat16)
     arrays = call.arrays(scales) | {"sinks": call.for_each_example(operands.sinks)}
     # Where a scan saves these, XLA for GPUs would run the call twice: once into the stack of saved
@@ -113,7 +113,7 @@ def forward(family: Family, problem: Problem, machine: Environment, operands: Op
     lse = None
     if p.return_lse:
         lse = jnp.where(jnp.isposinf(found["lse"]), -jnp.inf, found["lse"] / _LOG2_E).swapaxes(1, 2)
-    stats = _Stats(found["lse"], found.get("lse_rest"), scales, found.get("out_rest"))
+    stats = _Stats({name: found[name] for name in softmax}, scales, found.get("out_rest"))
     return Saved(Result(out, lse), stats)
 
 
@@ -138,14 +138,14 @@ def backward(
     wanted: Set[str],
 ) -> Gradients:
     p, call, scales = problem, _Call(family, problem, operands), saved.stats.scales
-    lse, cotangent = _settle(saved.stats, cotangent)
-    rest = saved.stats.out_rest
+    softmax, rest = saved.stats.softmax, saved.stats.out_rest
     d_out, d_lse = cotangent if call.family.on_gpu else remainder.into_cotangent(cotangent, rest)
     out, narrowed = saved.result.out, None
     if scales is not None:
         narrowed = float32.Backward(p, scales, d_out, d_lse)
         out, d_out, d_lse = narrowed.narrow_output(out), narrowed.d_out, narrowed.d_lse
-    arrays = call.arrays(scales) | {"out": out, "d_out": d_out, "lse": lse}
+        softmax = softmax | {"log_sums": softmax["log_sums"] - float32.WEIGHT_BOOST}
+    arrays = call.arrays(scales) | {"out": out, "d_out": d_out} | softmax
     if call.family.on_gpu and rest is not None:
         arrays["out_rest"] = rest
     arrays["d_lse"] = None if d_lse is None else d_lse.swapaxes(1, 2)
@@ -165,34 +165,22 @@ def backward(
     for name in sorted({"bias", "slopes", "sinks"} & wanted):
         operand = getattr(operands, name)
         if name == "sinks":
-            x = _sink_gradient(operand, computed["stats"], gains)
+            x = _sink_gradient(family, operand, softmax, computed["stats"][:, :, 1], gains)
         else:
             x = _score_sums(call, arrays | {"gains": gains}, name)
         found[name] = x if exponent is None else times_power(x, exponent)
     return found
 
 
-def _settle(stats: _Stats, cotangent: Result) -> tuple[jax.Array, Result]:
-    """The log-sum-exp for the kernel, and a cotangent that makes up for its rounding.
-
-    A query's weights all come out too large by one factor, and every gradient is linear both in
-    them and in that query's cotangent.
-    """
-    boost = 0 if stats.scales is None else float32.WEIGHT_BOOST
-    lse = jax.lax.optimization_barrier(stats.lse - boost) if boost else stats.lse
-    if stats.lse_rest is None:
-        return lse, cotangent
-    excess = jnp.where(jnp.isposinf(lse), 0, (stats.lse - lse) - boost + stats.lse_rest)
-    factor = jnp.exp2(-excess).swapaxes(1, 2)
-    d_out, d_lse = cotangent
-    d_out = (d_out.astype(jnp.float32) * factor[..., None]).astype(d_out.dtype)
-    return lse, Result(d_out, None if d_lse is None else d_lse * factor)
-
-
-def _sink_gradient(sinks: jax.Array, stats: jax.Array, gains: jax.Array | None) -> jax.Array:
-    """A sink is a key whose value is zero."""
-    lse, delta = stats[:, :, 0], stats[:, :, 1]
-    sums = -(jnp.exp2(sinks[None, :, None] * _LOG2_E - lse) * delta).sum(2)
+def _sink_gradient(
+    family: Family, sinks: jax.Array, softmax: Arrays, delta: jax.Array, gains: jax.Array | None
+) -> jax.Array:
+    """A sink is a key whose value is zero. `delta` is padded, and in the kernel's order."""
+    shifts, log_sums = softmax["shifts"], softmax["log_sums"]
+    if family.on_gpu:  # undoes `stats_place`
+        delta = delta.reshape(*delta.shape[:2], -1, 4, 2, 2).swapaxes(3, 4).reshape(delta.shape)
+    weights = jnp.exp2((sinks[None, :, None] * _LOG2_E - shifts) - log_sums)
+    sums = -(weights * delta[..., : weights.shape[2]]).sum(2)
     return (sums if gains is None else sums * gains).sum(0)
 
 

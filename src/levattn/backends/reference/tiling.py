@@ -29,6 +29,7 @@ def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
     size, longest = 256, max(problem.q_len, problem.kv_len)
     # Larger tiles pass over the sums less often, but waste more at the diagonal and the window.
     best = problem.window // 2 if problem.window else max(1024, longest // 16)
+    best = 0 if problem.seldom_runs else best
     while size < 2048:
         scores = problem.batch * problem.heads * size**2
         if scores >= _BUSY_TILE and (2 * size > best or 4 * scores > _LARGEST_TILE):
@@ -38,12 +39,12 @@ def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
 
 
 @jax.custom_batching.custom_vmap
-def _any(flags: jax.Array) -> jax.Array:
+def in_any_example(flags: jax.Array) -> jax.Array:
     """Over the first axis, and vmap's too: all mapped calls then take the same turns of a loop."""
     return flags.any(0)
 
 
-_any.def_vmap(lambda _count, _mapped, flags: (_any(flags.any(0)), False))
+in_any_example.def_vmap(lambda _count, _mapped, flags: (in_any_example(flags.any(0)), False))
 
 
 class Tiling:
@@ -58,14 +59,15 @@ class Tiling:
         self.rows, self.columns = map(Blocks.of, lengths, _largest_blocks(problem, machine))
 
         spans = masks.within_documents(operands, unroll=self._on_accelerator)
-        operands = masks.without_unseen_keys(operands, masks.key_ends(spans))
+        operands = masks.without_unseen_keys(problem, operands, masks.key_ends(spans))
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
         # XLA multiplies by a vector element by element, and rounds each term to the result's dtype.
         sides = problem.group * self.rows.size, self.columns.size
         self.may_round_products = self.factor.itemsize == 2 and min(sides) > 1
         # A log-sum-exp is for merging, and keeps the full precision of the scores.
-        narrow = self.may_round_products and not (problem.return_lse or problem.precise_gradients)
+        is_rough = problem.precise_gradients is False and not problem.return_lse
+        narrow = self.may_round_products and is_rough
         self.scaled_q, self._scaled_k = map(in_float16 if narrow else Scaled, (self.q, self.k))
         self.bias = None if operands.bias is None else self.pad_dense(operands.bias)
         self.slopes = None if operands.slopes is None else self.per_head(operands.slopes)
@@ -189,7 +191,7 @@ class Tiling:
                 rows = lax.dynamic_slice_in_dim(rows, i * self.rows.size, self.rows.size, 3)
             keys = rows.any((1, 2, 3))
             possible &= keys.reshape(len(keys), -1, min(keys.shape[1], self.columns.size)).any(2)
-        return _any(possible)
+        return in_any_example(possible)
 
     def fold_keys[State](
         self, i: jax.Array, step: Callable[[jax.Array, State], State], start: State

@@ -103,7 +103,7 @@ def _patches() -> Finding:
     for patch in table.PATCHES:
         try:
             importlib.import_module(patch.module)
-            outcome = patching.outcomes[patch]
+            outcome = patching.mismatch(patch) or patching.outcomes[patch]
         except ImportError as error:  # the server and the harness need Levanter's extras
             outcome = f"not checked: {quote(error)}"
         rows.append(f"{patch.target}: {outcome}\n  {patch.reason}")

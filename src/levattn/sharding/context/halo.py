@@ -18,6 +18,8 @@ class Halo(Strategy):
         p = self.row
         if p.window is None and p.bidirectional_window is None:
             return Objection("the call has no window that is known at trace time")
+        if p.shifted:
+            return Objection("a causal offset moves the window by an unknown distance")
         if p.q_len != p.kv_len:
             return Objection(f"the {p.kv_len} keys are not those of the {p.q_len} queries")
         if not self.keys_are_split:
@@ -32,7 +34,7 @@ class Halo(Strategy):
         radius = others if p.bidirectional_window is None else min(p.bidirectional_window, others)
         if p.window is not None:
             return min(p.window - 1, radius), 0
-        return radius, 0 if p.causal and not p.shifted else radius
+        return radius, 0 if p.causal else radius
 
     @property
     def call(self) -> Problem:

@@ -38,7 +38,7 @@ LEVATTN_INLINE RowStats compute_stats(const Shape& shape, const BackwardArrays& 
     const int query = min(at.position + fragment_row(r), shape.q_len - 1);
     const int64_t index = (batch * shape.heads + at.head) * shape.q_len + query;
     start[r] = ((batch * shape.q_len + query) * shape.heads + at.head) * shape.value_size;
-    stats.lse_of[r] = __ldg(arrays.lse + index);
+    stats.lse_of[r] = __ldg(arrays.log_sums + index);
     d_lse[r] = arrays.d_lse ? __ldg(arrays.d_lse + index) : 0.f;
   }
   sum_deltas<T, kSize>(arrays, start, shape.value_size, stats.delta_of);

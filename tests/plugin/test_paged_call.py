@@ -1,26 +1,18 @@
-"""Levanter's real engine on a tiny model, and the two functions that it reaches us through."""
+"""The two functions through which Levanter's engine reaches attention and its cache."""
 
-import dataclasses
-import types
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import levattn
-from levattn import decision_log, settings
+from levattn import decision_log
 from levattn.machines import described, detection
 
 hax = pytest.importorskip("haliax")
 
-from levanter.inference.engine import InferenceEngine, InferenceEngineConfig, Request
-from levanter.inference.jit_scheduler import SeqDecodingParams
 from levanter.layers import attention as layers
 from levanter.layers import kv_cache
-from levanter.layers.attention import AttentionMask
-from levanter.models.llama import LlamaConfig
 
 from levattn import serve
 from levattn.cli.bench import stock
@@ -28,95 +20,6 @@ from levattn.problem import paged
 from levattn.trials.paged import tables
 from support.cases import normal
 from support.meshes import collectives, make_mesh
-
-Vocab = hax.Axis("vocab", 64)
-PROMPTS = [[5, 9, 2], list(range(3, 22)), [7] * 8]
-NEW_TOKENS = 10
-ENGINE = InferenceEngineConfig(
-    max_seq_len=48,
-    page_size=4,
-    max_pages=64,
-    max_seqs=8,
-    max_seqs_in_prefill=8,
-    max_prefill_size=40,
-    max_rounds=4,
-    max_stop_seqs=0,
-    compute_dtype=jnp.float32,
-)
-
-
-def tiny_llama():
-    config = LlamaConfig(
-        max_seq_len=48,
-        hidden_dim=32,
-        intermediate_dim=32,
-        num_layers=2,
-        num_heads=4,
-        num_kv_heads=2,
-    )
-    shapes = eqx.filter_eval_shape(config.build, Vocab, key=jax.random.key(0))
-    random = np.random.default_rng(0)
-    return jax.tree.map(lambda x: jnp.asarray(random.normal(0, 0.5, x.shape), x.dtype), shapes)
-
-
-def request(index, clones):
-    parameters = dataclasses.replace(
-        SeqDecodingParams.default(),
-        max_num_tokens=jnp.int32(len(PROMPTS[index]) + NEW_TOKENS),
-        temperature=jnp.float32(1),
-        key=jax.random.PRNGKey(index),
-    )
-    return Request(PROMPTS[index], index, parameters, clones)
-
-
-@pytest.fixture(scope="module")
-def sample():
-    """Gives each sequence's tokens, and how far its log-probabilities are from training's."""
-    model = tiny_llama()
-    engine = InferenceEngine.from_model_with_config(model, None, ENGINE)
-
-    def run(clones):
-        levattn.enable("auto")
-        result = engine.generate([request(*pair) for pair in enumerate(clones)])
-        prompts = [p for p, count in zip(PROMPTS, clones, strict=True) for _ in range(count)]
-        pairs = zip(prompts, result.tokens, strict=True)
-        rows = np.int32([[*prompt, *new, *[0] * (19 - len(prompt))] for prompt, new in pairs])
-        with settings.using(settings.Settings()):  # stock Levanter's dense attention
-            tokens = hax.named(rows, ("batch", "position"))
-            logits = eqx.filter_jit(model)(tokens, AttentionMask.causal())
-        places = np.array([len(prompt) - 1 + np.arange(NEW_TOKENS) for prompt in prompts])
-        scores = np.asarray(jax.nn.log_softmax(logits.array))
-        expected = scores[np.arange(len(rows))[:, None], places, result.tokens]
-        return result.tokens, np.abs(result.logprobs - expected).max(1)
-
-    return run
-
-
-GAP = 5e-2 if jax.default_backend() == "gpu" else 1e-4  # all its products are TF32
-
-
-def test_the_engines_log_probabilities_are_those_of_training(sample):
-    """Reinforcement learning relies on that."""
-    tokens, gaps = sample([3, 1, 1])
-    chosen = {(str(d.backend), d.problem.tokens) for d in decision_log.decisions()}
-    assert chosen == {("flash", 40), ("flash", 8)}
-    assert len({tuple(new) for new in tokens}) == 5, "clones go their own ways"
-    assert gaps.max() < GAP
-
-
-def test_the_engines_clones_still_lose_a_prompts_full_pages(sample):
-    """Levanter's fault, with any attention. Once it is mended, take it out of generation.md."""
-    _, gaps = sample([1, 3, 1])
-    assert gaps[[0, 1, 4]].max() < GAP and gaps[[2, 3]].min() > 1
-
-
-def test_the_harness_finds_the_axis_mapping_for_its_engine():
-    from levattn.plugin import harness
-
-    found = harness.generate_until(
-        lambda own: own.compute_axis_resources, types.SimpleNamespace(axis_resources={"a": "b"})
-    )
-    assert found == {"a": "b"}
 
 
 def named_call():

@@ -1,7 +1,6 @@
 """Writes a step's keys and values to the cache in one scatter. Levanter loops over the tokens."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,9 @@ from levattn import settings
 from levattn.machines import detection
 from levattn.request import AttentionBackend
 
-_PARAMETERS = ["kv_pages", "t_pages", "t_slots", "new_k", "new_v", "K"]
-
 
 def write(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> jax.Array:
-    signature = inspect.signature(stock)
-    if list(signature.parameters) != _PARAMETERS or not _is_ours():
-        return stock(*args, **kwargs)
-    return _scatter(*signature.bind(*args, **kwargs).args)
+    return _scatter(*args) if _is_ours() and not kwargs else stock(*args, **kwargs)
 
 
 def _is_ours() -> bool:
