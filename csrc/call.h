@@ -96,6 +96,7 @@ struct Call {
   // Only in backward: what forward wrote to the arrays of these names.
   Dense<const float> shifts;
   const int* shifted_rows;
+  bool only_if_shifted;
 
   // Only on a CPU. If set, the keys and values are those of this sequence of its cache.
   const PagedCall* paged;

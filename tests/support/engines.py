@@ -35,7 +35,7 @@ def tiny_llama():
 
 def engine(max_seq_len, **limits):
     config = InferenceEngineConfig(max_seq_len, compute_dtype=jnp.float32, **limits)
-    return InferenceEngine.from_model_with_config(tiny_llama(), None, config)
+    return InferenceEngine.from_model_with_config(tiny_llama(), None, config, {})
 
 
 def request(prompt, new_tokens, samples=1, stops=(), temperature=0.0, top_p=1.0, seed=0):

@@ -147,8 +147,8 @@ class Block {
     if (!mask_.reaches(at.position, kQueries)) return share_ds(slot, Packed{});
     using Stats = typename ColumnStats<kQueries>::template View<0, 0>;
     const auto gradient = score_gradient<kQueries>(
-        logits<Variant>(p_.call, p_.scale, mask_, {at.position, partial},
-                        [&] { return KeyPlace::of(at.batch, at.head, key()); }),
+        logits<WithShifts<Variant>>(p_.call, p_.scale, mask_, {at.position, partial},
+                                    [&] { return KeyPlace::of(at.batch, at.head, key()); }),
         Stats(shared_.stats[slot], mask_.column), p_.query_factors);
 
     Fragment<kQueries> s[1], dp[1];

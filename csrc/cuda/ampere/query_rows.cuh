@@ -94,8 +94,9 @@ struct QueryRows {
 
   LEVATTN_INLINE auto logits_of(const Call& call, const LogitScale& scale, int m,
                                 const RowMask& mask, Stop tile) const {
-    return logits<Variant>(call, scale, mask, tile,
-                           [=, this] { return QueryPlace::of(block.batch, block.head, query(m)); });
+    return logits<WithShifts<Variant>>(call, scale, mask, tile, [=, this] {
+      return QueryPlace::of(block.batch, block.head, query(m));
+    });
   }
 
   // Whether the warp has any work in this tile of keys.

@@ -92,7 +92,8 @@ class Block {
     const int query = queries.position + row_ + fragment_row(0);
     const auto place = QueryPlace::of(queries.batch, queries.head, query);
     const RowMask mask = RowMask::read<true>(call, queries.batch, query);
-    const auto stage = logits<Variant>(call, p_.scale, mask, {key}, [&] { return place; });
+    const auto stage =
+        logits<WithShifts<Variant>>(call, p_.scale, mask, {key}, [&] { return place; });
     const auto stats = RowStats::read(p_.stats, call.shape, queries.batch, queries.head, query);
     const float gain = p_.wanted.gains ? p_.wanted.gains[place.head_index(call.shape, 0)] : 1.f;
 

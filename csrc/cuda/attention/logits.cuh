@@ -77,7 +77,7 @@ struct Logits {
   // In backward, takes off the large shifts that forward has saved apart, exactly as forward did.
   template <int kWidth>
   LEVATTN_INLINE void subtract_shifts(Fragment<kWidth>& s) const {
-    if (!(mask.care & RowMask::kShifted)) [[likely]] {
+    if (!Variant::kShifts || !(mask.care & RowMask::kShifted)) [[likely]] {
       return;
     }
     const auto subtract = [&](int r, int c, float shift) {

@@ -20,6 +20,12 @@ struct Variant {
   static constexpr bool kExtras = kLevel >= Level::kExtras, kGeneral = kLevel == Level::kGeneral;
   static constexpr bool kScalable = kGeneral && std::is_same_v<T, __half>;
   static constexpr bool kPaged = false;
+  static constexpr bool kShifts = kGeneral;  // see `Logits::subtract_shifts`
+};
+
+template <class Variant>
+struct WithShifts : Variant {
+  static constexpr bool kShifts = true;
 };
 
 template <class Element>

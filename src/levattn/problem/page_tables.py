@@ -77,5 +77,7 @@ def spoil(p: Any, operands: Any, out: jax.Array) -> jax.Array:
     # A row lies in a sequence if it is past one of its bounds and not the other.
     inside = (rows[None] >= edges[:-1]) != (rows[None] >= edges[1:])
     spoilt = (wrong[:, None] & inside).any(0) | faults["num_seqs"]
-    # A scatter leaves the sound rows unread, where a selection would copy them all.
-    return out.at[jnp.where(spoilt, rows, p.tokens)].set(jnp.nan, mode="drop")
+    # A scatter leaves the sound rows unread, where a selection would copy them all. Without the
+    # barrier, XLA may check the tables again for each of its elements.
+    places = jax.lax.optimization_barrier(jnp.where(spoilt, rows, p.tokens))
+    return out.at[places].set(jnp.nan, mode="drop")

@@ -4,6 +4,7 @@
 #include "cuda/hopper/backward/fused/visits.cuh"
 #include "cuda/hopper/backward/fused/widen.cuh"
 #include "cuda/hopper/backward/launch.h"
+#include "cuda/hopper/backward/standby.cuh"
 #include "cuda/hopper/ptx/tensor_map.cuh"
 #include "cuda/primitives/carver.h"
 
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kStatsThreads)
 template <class Tiles, class Variant>
 __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     kernel(const __grid_constant__ Params params) {
+  if (stands_down<Variant>(params.call)) return;
   auto& shared = initialised_shared_memory<Shared<Tiles>>();
   const int warp = warp_index();
   if (warp < kMoverWarps) {
@@ -89,28 +91,31 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
   const GradientArrays gradients(call, arrays);
   carving.work.rows = call.plan.rows;
   carving.work.keeps_query_sums = gradients.dq.floats;
-  const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
-                      .k = tensor_map(like_k(s, call.k), kKeys),
-                      .v = tensor_map(like_v(s, call.v), kKeys),
-                      .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
-                      .dq = tensor_map(gradients.dq, kWarpgroupRows),
-                      .dk = tensor_map(gradients.dk, kWarpgroupRows),
-                      .dv = tensor_map(gradients.dv, kWarpgroupRows),
-                      .call = call,
-                      .stats = arrays.stats,
-                      .query_factors = arrays.query_factors,
-                      .scale = LogitScale::of(call),
-                      .work = carving.work,
-                      .deterministic = demand.deterministic};
+  Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
+                .k = tensor_map(like_k(s, call.k), kKeys),
+                .v = tensor_map(like_v(s, call.v), kKeys),
+                .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
+                .dq = tensor_map(gradients.dq, kWarpgroupRows),
+                .dk = tensor_map(gradients.dk, kWarpgroupRows),
+                .dv = tensor_map(gradients.dv, kWarpgroupRows),
+                .call = call,
+                .stats = arrays.stats,
+                .query_factors = arrays.query_factors,
+                .scale = LogitScale::of(call),
+                .work = carving.work,
+                .deterministic = demand.deterministic};
   const QueryStats stats(s, arrays);
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
 
   stream.clear(workspace, carving.cleared_bytes);
   fill_tile_lists(call, carving.work.lists, stream);
   const int planners = s.batch * (call.mask.data ? carving.work.lists.head_sets : 1);
-  with_variant(call, [&]<class Variant>(Variant) {
+  with_element<Level::kPlain>(call, [&]<class Variant>(Variant) {
     stream.launch(prepare<typename Variant::T>, {planners + stats.blocks(), kStatsThreads}, call,
                   carving.work, Tiles::kQueries, planners, stats);
+  });
+  with_standby(call, [&]<class Variant>(Variant, const Call& own) {
+    params.call = own;
     launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, kWarpgroups, most_items, params,
                                      stream);
   });

@@ -1,12 +1,14 @@
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/backward/split/compute.cuh"
 #include "cuda/hopper/backward/split/load.cuh"
+#include "cuda/hopper/backward/standby.cuh"
 
 namespace levattn::cuda::hopper::split {
 
 template <class Pass, class Variant>
 __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     kernel(const __grid_constant__ Params params) {
+  if (stands_down<Variant>(params.call)) return;
   auto& shared = initialised_shared_memory<Shared<Pass>>();
   const int warp = warp_index();
   if (warp < kMoverWarps) {
@@ -92,14 +94,14 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
 size_t workspace_bytes(const Demand& demand) { return Workspace(Size256{}, demand, nullptr).bytes; }
 
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream) {
-  with_variant(call, [&]<class Variant>(Variant) {
+  with_standby(call, [&]<class Variant>(Variant, const Call& own) {
     // The general kernels take longest to compile, so they have one tiling.
     using Smaller = std::conditional_t<Variant::kGeneral, Size256, Size192>;
     with_first_fit<Smaller, Size256>(call.shape, [&]<class Tiles>(Tiles tiles) {
       const Workspace work(tiles, demand_of(call), workspace);
-      stream.clear(work.queues, 2 * sizeof(int));
+      if (!own.only_if_shifted) stream.clear(work.queues, 2 * sizeof(int));
       Tiles::for_each_pass(
-          [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(call, arrays, work, stream); });
+          [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(own, arrays, work, stream); });
     });
   });
 }
