@@ -1,5 +1,6 @@
 # Builds levattn._native. Each switch is a define (-DNAME=...) or an environment variable:
-#   LEVATTN_CUDA=AUTO|ON|OFF   build the GPU kernels if nvcc is found, or fail without it, or never
+#   LEVATTN_CUDA=AUTO|ON|OFF   build the GPU kernels if there is an nvcc or an NVIDIA driver, or
+#                              fail without an nvcc, or never build them
 #   LEVATTN_CUDA=WHEELS        build them with the nvcc of NVIDIA's wheels
 #   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for; 90a adds the Hopper kernels
 cmake_minimum_required(VERSION 3.26)
@@ -37,7 +38,11 @@ install(TARGETS _native LIBRARY DESTINATION levattn)
 include(csrc/cpu/kernels.cmake)
 
 if(NOT cuda STREQUAL "OFF")
-  if(cuda STREQUAL "WHEELS")
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';')"
+    OUTPUT_VARIABLE python_path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  find_program(own_nvcc nvcc NO_CACHE NO_CMAKE_PATH NO_CMAKE_SYSTEM_PATH)
+  if(cuda STREQUAL "WHEELS" OR NOT (own_nvcc OR CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
     include(csrc/cuda/nvcc_wheel.cmake)
   endif()
   include(CheckLanguage)

@@ -1,6 +1,6 @@
 # Every target does the set-up that it needs. Options:
 #   PYTHON=/path/to/python3.12   the interpreter for .venv, if the search finds none
-#   LEVATTN_CUDA=AUTO|ON|OFF     build the GPU kernels: if nvcc is found, or fail, or never
+#   LEVATTN_CUDA=AUTO|ON|OFF     build the GPU kernels: if there is nvcc or a GPU, or fail, or never
 #   LEVATTN_CUDA_ARCHITECTURES=80,90a   the GPUs to build for
 #   LEVATTN_CHECK_WGMMA=ON       fail if ptxas serialises a Hopper kernel, as CI does
 #   EXTRAS=dev,cuda              `cuda` adds JAX's CUDA plugin; the default where there is a GPU
@@ -10,7 +10,10 @@ BIN := $(VENV)/bin
 export LEVATTN_CUDA ?= AUTO
 export LEVATTN_CUDA_ARCHITECTURES LEVATTN_CHECK_WGMMA
 COMMA := ,
-EXTRAS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),dev$(COMMA)cuda,dev)
+# CUDA 13 needs driver 580 and sm_75.
+CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+	2>/dev/null | awk -F, '$$2 + 0 { print ($$1 + 0 < 580 || $$2 + 0 < 7.5) ? "cuda12" : "cuda"; exit }')
+EXTRAS ?= dev$(if $(CUDA_EXTRA),$(COMMA)$(CUDA_EXTRA))
 
 # The options are in the name, so changing one installs again.
 OPTIONS := $(strip $(LEVATTN_CUDA) $(EXTRAS) $(LEVATTN_CUDA_ARCHITECTURES) $(LEVATTN_CHECK_WGMMA))
@@ -27,6 +30,8 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesse
 # JAX's CUDA plugin, with which the tests compile for a described GPU. It is kept off the path, or
 # JAX would look for a GPU in every process.
 CUDA_COMPILER := $(VENV)/cuda-plugin
+# cuDNN's headers, and nvcc where there is none. Their libraries must not meet JAX's own.
+GPU_TOOLS := $(VENV)/gpu-tools
 
 .PHONY: install demo test test-quick test-selection lint format
 
@@ -69,8 +74,11 @@ $(CUDA_COMPILER): constraints.txt | $(BIN)/uv
 # No build isolation: its paths change each time, and every build would start from nothing.
 $(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/uv
 	$(PIP_INSTALL) scikit-build-core pybind11 jaxlib cmake ninja
+	rm -rf $(GPU_TOOLS)
+	$(BIN)/python build_backend/levattn_build.py | xargs -r $(PIP_INSTALL) --no-deps --target $(GPU_TOOLS)
 	@echo "Installing Levanter and building levattn. The CUDA kernels take a few minutes."
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation \
+	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/$(GPU_TOOLS)" \
+		$(PIP_INSTALL) --no-build-isolation-package levattn \
 		--reinstall-package levattn --editable ".[$(EXTRAS)]"
 	rm -f $(VENV)/.installed-*
 	touch $@

@@ -108,7 +108,8 @@ class Row:
     def seconds(self, seed: int) -> float:
         """The slowest shard's own work on the first device."""
         calls, problem = self.calls(seed), self.cut.local
-        floats, _, d_out = jax.device_put(Trial(problem, 600).arguments)
+        floats, _, cotangent = jax.device_put(Trial(problem, 600).arguments)
+        d_out = cotangent["out"]
         steps = [
             functools.partial(_both_passes, problem, floats, call, d_out)
             for call in jax.device_put(calls)

@@ -8,6 +8,9 @@
 
 #include "cpu/instruction_sets.h"
 #include "ffi/target.h"
+#ifdef LEVATTN_CUDNN
+#include "cudnn/graphs.h"
+#endif
 
 namespace py = pybind11;
 
@@ -25,6 +28,9 @@ py::dict build_info() {
   info["toolkit"] = "";
   info["architectures"] = py::list();
 #endif
+#ifdef LEVATTN_CUDNN
+  info["cudnn"] = true;
+#endif
   info["ffi_version"] = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   info["jaxlib"] = LEVATTN_JAXLIB;
   return info;
@@ -32,10 +38,14 @@ py::dict build_info() {
 
 std::vector<Target> targets(const std::string& platform) {
   if (platform == "cpu") return cpu::targets();
+  std::vector<Target> found;
 #ifdef LEVATTN_CUDA_TOOLKIT
-  if (platform == "CUDA") return cuda::targets();
+  if (platform == "CUDA") found = cuda::targets();
 #endif
-  return {};
+#ifdef LEVATTN_CUDNN
+  if (platform == "CUDA") found.push_back(cudnn::target());
+#endif
+  return found;
 }
 
 py::dict handlers(const std::string& platform) {
@@ -74,6 +84,14 @@ PYBIND11_MODULE(_native, module) {
   module.def("workspace_bytes", workspace_bytes, "target"_a, "shape"_a, "packed"_a = false,
              "deterministic"_a = false, "float_keys"_a = false, "mask_heads"_a = 0,
              "The fields are those of `Demand`, in call.h.");
+#ifdef LEVATTN_CUDNN
+  module.def(
+      "prepare_cudnn",
+      [](cudnn::SpecFields spec, int device) {
+        return cudnn::prepare(std::bit_cast<cudnn::Spec>(spec), device);
+      },
+      py::call_guard<py::gil_scoped_release>());
+#endif
   module.def("padded_length", padded_length);
   module.def("cpu_instruction_sets", cpu::instruction_sets,
              "The builds of the CPU kernel that this processor runs, fastest first.");

@@ -30,6 +30,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH")
 
 os.environ.pop(settings.VARIABLE, None)
 
+# Each variant's probe compiles a program, and a failed one would stand in for a test's own failure.
+# The tests of the probe, and of installs, turn it on again.
+os.environ["LEVATTN_SKIP_PROBE"] = "1"
+os.environ["LEVATTN_TIMING"] = "off"
+
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -48,6 +53,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("RAGGED_DOT_IMPL", "xla")
 
 pytest.register_assert_rewrite("support.cases")
+pytest_plugins = ["support.stand_ins"]
 
 ON_REQUEST = {
     "huge": "needs tens of GB",

@@ -12,14 +12,13 @@ jobs:
   wheel:
     strategy:
       matrix:
-        cuda: [12, 13]
         runner: [ubuntu-24.04, ubuntu-24.04-arm]  # the aarch64 wheels are untested on a GPU
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: scripts/build-wheel ${{ matrix.cuda }}
+      - run: scripts/build-wheel
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
@@ -31,7 +30,7 @@ jobs:
           python -m levattn.demo demo.yaml
       - uses: actions/upload-artifact@v4
         with:
-          name: cuda${{ matrix.cuda }}-${{ runner.arch }}
+          name: wheel-${{ runner.arch }}
           path: dist/*.whl
 
   publish:

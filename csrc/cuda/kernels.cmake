@@ -4,7 +4,16 @@ if(NOT DEFINED LEVATTN_CUDA_ARCHITECTURES)
 endif()
 string(REGEX MATCHALL "[^,; ]+" architectures "${LEVATTN_CUDA_ARCHITECTURES}")
 if(NOT architectures)
+  # Machine code for this machine's own GPUs spares their first run the assembly of PTX.
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE present ERROR_QUIET)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
   set(architectures 80 90a)
+  foreach(major 10 11 12)
+    if(present MATCHES "${major}\\." AND known MATCHES "sm_${major}0")
+      list(APPEND architectures ${major}0)
+    endif()
+  endforeach()
 endif()
 list(REMOVE_DUPLICATES architectures)
 list(SORT architectures COMPARE NATURAL)
@@ -32,7 +41,8 @@ list(JOIN numbers "," machine_code)
 
 set(here "${CMAKE_CURRENT_LIST_DIR}")
 set(ampere ampere/key_gradients.cu ampere/forward.cu ampere/query_gradients.cu ampere/score_sums.cu
-           ampere/backward.cu attention/plan.cu attention/tile_lists.cu paged/decode.cu)
+           ampere/backward.cu attention/plan.cu attention/tile_lists.cu paged/decode.cu
+           paged/ampere_prefill.cu)
 list(TRANSFORM ampere PREPEND "${here}/")
 set_source_files_properties(
   ${ampere} PROPERTIES COMPILE_OPTIONS "-arch=compute_${oldest};-code=${machine_code},compute_${oldest}")
@@ -40,7 +50,7 @@ target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})
 
 if("90a" IN_LIST architectures)
   set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/backward/fused/launch.cu"
-             "${here}/hopper/backward/split/launch.cu" "${here}/paged/prefill.cu"
+             "${here}/hopper/backward/split/launch.cu" "${here}/paged/hopper_prefill.cu"
              "${here}/hopper/ptx/tensor_map.cu")
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS
                                                    "-gencode=arch=compute_90a,code=sm_90a")
@@ -65,3 +75,5 @@ message(STATUS "levattn: building GPU kernels for ${recorded} with CUDA ${toolki
 # that has no CUDA at all.
 set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20
                                          CUDA_RUNTIME_LIBRARY Static)
+
+include("${here}/../cudnn/graphs.cmake")

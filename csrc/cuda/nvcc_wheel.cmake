@@ -1,10 +1,9 @@
-# Takes nvcc from NVIDIA's wheels, which pyproject.toml adds to the build's requirements.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';')"
-  OUTPUT_VARIABLE python_path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# Takes nvcc from NVIDIA's wheels, if build_backend/ has added them to the build's requirements.
 find_program(wheel_nvcc nvcc PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/bin
              NO_DEFAULT_PATH NO_CACHE)
-if(NOT wheel_nvcc)
+if(NOT wheel_nvcc AND NOT cuda STREQUAL "WHEELS")
+  return()
+elseif(NOT wheel_nvcc)
   message(FATAL_ERROR "LEVATTN_CUDA is WHEELS, but nvidia-cuda-nvcc is not installed. "
                       "Fix: build without --no-build-isolation, which installs it.")
 endif()

@@ -32,5 +32,8 @@ std::vector<Target> targets();
 namespace cuda {
 std::vector<Target> targets();
 }
+namespace cudnn {
+Target target();
+}
 
 }  // namespace levattn

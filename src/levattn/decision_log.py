@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 
+from levattn.backends import install
 from levattn.request import AttentionBackend
 from levattn.selection.decision import Decision
 
@@ -56,8 +57,16 @@ def _log(decision: Decision) -> None:
 
 
 def _is_slow_fallback(decision: Decision) -> bool:
-    if not decision.passed_over:
+    machine, chosen = decision.environment, decision.implementation
+    if not decision.passed_over or chosen is None:
         return False
-    if decision.backend is AttentionBackend.REFERENCE:
-        return decision.environment.platform != "cpu" or decision.environment.idle_gpu is not None
-    return decision.backend is AttentionBackend.LEVANTER
+    lost = {backend for backend, _ in decision.passed_over}
+    if (
+        machine.platform == "cuda"
+        and lost & {AttentionBackend.FLASH}
+        and install.is_broken(machine)
+    ):
+        return True
+    if chosen.backend is AttentionBackend.REFERENCE:
+        return machine.platform != "cpu" or machine.idle_gpu is not None
+    return chosen is decision.stock

@@ -23,7 +23,7 @@ class Operation:
     sharding: ModuleType
     """Has `cut_for(problem, operands, the anchor's spec or None, the context strategy)`."""
     trials: ModuleType
-    """Has a `Trial`, and the problems that are `PROBED`."""
+    """As `levattn.trials` describes."""
     implementations: tuple[Implementation, ...]
     """The reference first. Within a tier, `auto` tries them in this order."""
 
@@ -46,7 +46,11 @@ NO_LEVANTER = _lacking(AttentionBackend.LEVANTER, _PLAIN)
 _NO_CUDNN = _lacking(AttentionBackend.CUDNN, Objection("has no paged attention"))
 
 DENSE = Operation(
-    Problem, "q", dense_cut, dense_trials, (reference.DENSE, *flash.DENSE, cudnn.DENSE)
+    Problem,
+    "q",
+    dense_cut,
+    dense_trials,
+    (reference.DENSE, *flash.DENSE, cudnn.PACKED, cudnn.DENSE),
 )
 PAGED = Operation(
     PagedProblem, "kv_pages", paged_cut, paged_trials, (reference.PAGED, *flash.PAGED, _NO_CUDNN)

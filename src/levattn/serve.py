@@ -33,20 +33,22 @@ def serve(
     spec: PartitionSpec | None = None,
     stock: Implementation | None = None,
     objections: Sequence[Objection] = (),
+    loans: tuple[Implementation, ...] = (),
 ) -> Any:
-    """The result of a normalised call, or None if the decision is `stock`, which the caller runs.
+    """The result of a normalised call, or else `stock` or one of `loans`, for the caller to run.
 
     `spec` is how the operation's anchor is sharded, where its type does not tell. `objections` name
     what the call asks for that the problem does not hold.
     """
     cut = operation.sharding.cut_for(problem, operands, spec, settings.context_strategy)
     machine = detection.holding(getattr(operands, operation.anchor))
-    question = Question(cut.local, settings.request or AUTO, stock, (*objections, *cut.objections))
+    against = (*objections, *cut.objections)
+    question = Question(cut.local, settings.request or AUTO, stock, against, loans)
     if (collector := dry_running.value) is None:
         members = ranks.of_call(operands) if ranks.are_several() else []
         if len(members) > 1:
             machines = agreement.machines_for(problem, settings, machine, members)
-            decision = agreement.decide(question, machines)
+            decision = agreement.select_sound(question, machine, machines)
         else:
             decision = probe.select_sound(question, machine)
         if (chosen := decision.implementation) is None:
@@ -56,7 +58,7 @@ def serve(
     else:
         collector.note(question, machine, cut.remarks)
         chosen = stock if stock and question.objections else operation.implementations[0]
-    return None if chosen is stock else run(Runner(chosen, machine), cut, operands)
+    return run(Runner(chosen, machine), cut, operands) if chosen.forward else chosen
 
 
 @dataclasses.dataclass(eq=False)

@@ -18,7 +18,6 @@ from levattn import request
 from levattn.backends import checkpoint_names
 from levattn.machines import detection
 from levattn.problem import oracle
-from levattn.selection import probe
 from support import standard_fused
 from support.cases import (
     CASES,
@@ -47,10 +46,8 @@ SAVE_ATTENTION = jax.checkpoint_policies.save_only_these_names(
 
 
 @pytest.fixture(params=["reference", "flash", "cudnn"])
-def backend(request, monkeypatch):
+def backend(request):
     skip_unless_hardware_runs(request.param)
-    # A failed probe would stand in for every test's own failure.
-    monkeypatch.setenv(probe.OFF_SWITCH, "1")
     return request.param
 
 
@@ -104,7 +101,11 @@ def test_a_finite_bias_on_all_keys_leaves_the_gradients_right(backend, hidden, d
         np.testing.assert_allclose(got["v"].astype("f4"), 1 / 8, rtol=2e-3)
 
 
-@pytest.mark.parametrize("options", [{}, {"mask": np.ones((192, 192), bool)}], ids=["no", "dense"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mask": np.ones((192, 192), bool)}, {"segment_ids": runs([(0, 64), (1, 27), (2, 101)])}],
+    ids=["no", "dense", "packed"],
+)
 def test_very_low_logits_give_finite_gradients(backend, options):
     call, d_out = case(batch=1, length=192, heads=1, kv_heads=1, causal=False, **options).draw()
     call["q"][..., 0], call["k"][..., 0] = 1, -960
@@ -170,7 +171,10 @@ def test_peaked_rows_err_no_more_than_in_standard_fused_attention(backend, name)
     for array, exact in expected.items():
         ours, theirs = (np.linalg.norm(x[array].astype("f4") - exact) for x in (got, standard))
         # cuDNN rounds each head's dk and dv before it sums a group: one more error of that size.
-        roundings = 2 if backend == "cudnn" and array in "kv" else 1
+        # On a GPU the reference stores d_out . v - delta in 16 bits, which dq and dk inherit.
+        is_gpu = jax.default_backend() == "gpu"
+        twice = {"cudnn": ("k", "v"), "reference": ("q", "k") if is_gpu else ()}
+        roundings = 2 if array in twice.get(backend, ()) else 1
         assert ours <= 1.1 * roundings**0.5 * theirs, array
 
 
@@ -432,6 +436,8 @@ def count_forward_calls(jaxpr):
     count = 0
     for equation in jaxpr.eqns:
         params = equation.params
+        if "branches" in params:  # the second is the detour for rare inputs
+            params = {"usual": params["branches"][0]}
         name = params.get("target_name") or params.get("name") or equation.primitive.name
         inner = sum(map(count_forward_calls, jax.extend.core.jaxprs_in_params(params)))
         count += inner or "forward" in name or name.endswith("attention_fwd")

@@ -1,5 +1,6 @@
 """What a CPU can check of the cuDNN backend: the conformance suite on a double, and lowering."""
 
+import dataclasses
 import json
 import re
 
@@ -7,13 +8,15 @@ import jax
 import pytest
 
 import levattn
-from levattn import operations
+from levattn import decision_log
 from levattn.backends import cudnn
-from levattn.backends.runner import Runner
+from levattn.backends.cudnn import folding, packed
 from levattn.machines import described, detection
-from levattn.selection import probe
+from levattn.machines.native import Build
+from levattn.problem import LLAMA_LAYER
+from levattn.trials import dense, running
 from support import cudnn_double
-from support.cases import drawn, split
+from support.cases import both_passes, checker_of, drawn, split
 from test_conformance import *  # noqa: F403
 
 
@@ -22,16 +25,37 @@ def backend(monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("here test_conformance.py runs the real cuDNN")
     cudnn_double.install()
+    monkeypatch.setattr(packed, "launch", cudnn_double.launch_packed)
     monkeypatch.setattr(detection, "current", lambda: described.MACHINES["h100"])
-    monkeypatch.setenv(probe.OFF_SWITCH, "1")
     return "cudnn"
 
 
-def test_the_probe_accepts_the_graph_with_a_mask_and_the_one_without(backend):
+def test_the_probe_of_an_unmasked_call_tries_the_graphs_with_a_mask_and_without(backend):
     cudnn_double.had_a_mask.clear()
-    runner = Runner(cudnn.DENSE, detection.current())
-    assert probe._error.__wrapped__(operations.DENSE, runner) is None
+    for problem in dense.small(dataclasses.replace(LLAMA_LAYER, causal=False, packed=False)):
+        assert running.fault(dense.Trial(problem, 50), cudnn.DENSE, detection.current()) is None
     assert cudnn_double.had_a_mask == {False, True}
+
+
+@pytest.mark.parametrize("name", ["packed-one-token-each", "sinks-window-packed", "lse-size-128"])
+def test_packed_rows_are_right_without_the_compiled_module(backend, monkeypatch, name):
+    machine = dataclasses.replace(detection.current(), build=Build(cuda=False))
+    monkeypatch.setattr(detection, "current", lambda: machine)
+    checker_of(name)(both_passes(backend, drawn(name)[0])(*drawn(name)))
+    assert decision_log.decisions()[0].implementation is cudnn.DENSE
+
+
+@pytest.mark.parametrize(("count", "calls"), [(2, [(16, 4096)]), (16, [(8, 4096)])])
+def test_vmap_enlarges_the_batch_only_within_cudnns_limits(count, calls):
+    seen = []
+
+    def kernel(q, k):
+        seen.append(q.shape[:2])
+        return [q]
+
+    q = jax.ShapeDtypeStruct((count, 8, 4096, 32, 128), "bfloat16")
+    assert jax.eval_shape(jax.vmap(folding.into_batch(kernel)), q, q)[0].shape == q.shape
+    assert [max(seen)] == calls
 
 
 @pytest.mark.parametrize(
@@ -40,7 +64,7 @@ def test_the_probe_accepts_the_graph_with_a_mask_and_the_one_without(backend):
         ("unmasked", "fmhaSoftmax", "NO_MASK", 0),
         ("length-1025", "fmhaSoftmax", "CAUSAL", 0),
         ("window", "fmhaSoftmax", "CAUSAL", 200),
-        ("packed", "fmhaScaleBiasSoftmax", "CAUSAL", 0),
+        ("ranges-packed", "fmhaScaleBiasSoftmax", "CAUSAL", 0),
         ("offset-traced", "fmhaScaleBiasSoftmax", "NO_MASK", 0),
     ],
 )

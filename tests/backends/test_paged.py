@@ -14,7 +14,6 @@ from jax.sharding import AxisType, NamedSharding
 import levattn
 from levattn import decision_log
 from levattn.problem import paged_oracle
-from levattn.selection import probe
 from levattn.trials.paged import tables
 from support.cases import normal, quick_jit
 from support.hardware import skip_unless_hardware_runs
@@ -28,7 +27,6 @@ MIXED = ((1, 700), (150, 150), (0, 40), (1, 1), (5, 133), (70, 401), (1, 256), (
 @pytest.fixture(params=["flash", "reference"])
 def backend(request, monkeypatch):
     skip_unless_hardware_runs(request.param)
-    monkeypatch.setenv(probe.OFF_SWITCH, "1")
     return request.param
 
 

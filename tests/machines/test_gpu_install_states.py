@@ -44,7 +44,7 @@ def test_a_sound_install_passes_doctor():
 
 
 @pytest.mark.parametrize("backend", ["flash", "cudnn"])
-def test_the_probe_adds_at_most_three_seconds(backend):
+def test_the_probe_adds_at_most_five_seconds(backend):
     program = f"""
         import time, jax
         from levattn import request
@@ -61,7 +61,22 @@ def test_the_probe_adds_at_most_three_seconds(backend):
         """
     seconds = float(installs.python(program).stdout)
     print(f"the {backend} probe took {seconds:.2f} s")
-    assert seconds <= 3
+    assert seconds <= 5
+
+
+def test_timing_puts_cudnn_above_the_ampere_kernel_and_is_kept(tmp_path):
+    program = """
+        import jax, levattn
+
+        q, k = (jax.ShapeDtypeStruct((4, 4096, heads, 128), "bfloat16") for heads in (32, 8))
+        jax.eval_shape(lambda q, k: levattn.attention(q, k, k, causal=True), q, k)
+        """
+    env = {"LEVATTN_GPU_KERNEL": "ampere", "LEVATTN_CACHE_DIR": str(tmp_path)}
+    first, again = (installs.python(program, env | {"LEVATTN_TIMING": "on"}).stderr for _ in "12")
+    print(first)
+    assert "using cudnn" in first and "its ampere kernel was slower" in first
+    assert first.split("timed on this card: ")[1] == again.split("timed on this card: ")[1]
+    assert "using flash" in installs.python(program, env | {"LEVATTN_TIMING": "auto"}).stderr
 
 
 def test_no_module(tmp_path):

@@ -77,9 +77,21 @@ def decoding_step():
     return compiled(generate.decoding_loop("gpu"), arguments, mesh, 8, 32)
 
 
+def layer_with_a_detour():
+    """float32, for whose outliers the device chooses between the kernel and the reference."""
+    sharding = jax.sharding.SingleDeviceSharding(described_gpu.devices(1)[0])
+    q = jax.ShapeDtypeStruct((2, 1024, 4, 64), jnp.float32, sharding=sharding)
+
+    def both_passes(q, k, v, d_out):
+        out, pull_back = jax.vjp(lambda *x: levattn.attention(*x, backend="flash"), q, k, v)
+        return out, pull_back(d_out)
+
+    return described_gpu.Program(jax.jit(both_passes).lower(q, q, q, q).compile())
+
+
 @pytest.fixture(scope="module")
 def programs():
-    return described_gpu.compile_in_a_child(training_step, decoding_step)
+    return described_gpu.compile_in_a_child(training_step, decoding_step, layer_with_a_detour)
 
 
 def test_training_runs_our_kernels_on_q_k_and_v_as_they_are_made(programs):
@@ -111,3 +123,15 @@ def test_decoding_copies_no_weights_and_has_no_inner_loop(programs):
     matrices = [x for x in body.values() if x.opcode in ("fusion", "copy") and x.size >= 2**18]
     assert [x for x in matrices if not decoding.work_of(x) - MOVES] == []
     assert [x for x in body.values() if x.opcode == "sort" and ",256]" in x.shape] == []
+
+
+def test_a_detour_that_is_not_taken_costs_no_transpose(programs):
+    layer = programs[2]
+    calls = layer.calls("levattn_hopper_forward") + layer.calls("levattn_hopper_backward")
+    choices = [x for x in layer.named.values() if x.opcode == "conditional"]
+    assert len(calls) == 2 and choices
+    usual = [
+        c for c in layer.computations.values() if any(x in calls + choices for x in c.values())
+    ]
+    large = [x for c in usual for x in c.values() if x.opcode == "fusion" and x.size == 2**19]
+    assert large and [x for x in large if not layer.work_of(x) - MOVES] == []

@@ -1,11 +1,8 @@
 """Levanter's two attention functions, routed, against what they compute when left alone."""
 
 import functools
-import importlib.machinery
-import importlib.util
 import logging
 import re
-import sys
 
 import equinox as eqx
 import jax
@@ -384,21 +381,6 @@ def test_a_scan_that_picks_each_layers_window_at_run_time(backend):
     tolerance = 2e-3 if jax.default_backend() == "gpu" else 1e-5  # TF32
     assert np.linalg.norm(gradient(scanned) - expected) < tolerance * np.linalg.norm(expected)
     assert backends() == ["flash" if backend == "auto" else backend]
-
-
-@pytest.mark.parametrize(("installed", "backend"), [(True, "levanter"), (False, "cudnn")])
-def test_levanters_cute_kernel_keeps_a_call_on_blackwell(monkeypatch, installed, backend):
-    for name in ("cutlass", "cuda", "flash_attn"):
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
-        monkeypatch.setitem(sys.modules, name, module if installed else None)
-    q = jax.ShapeDtypeStruct((2, 128, 4, 128), jnp.bfloat16)
-    attend = lambda q: grug.attention(
-        q, q, q, grug.AttentionMask.causal(), implementation="gpu_fa4_cute"
-    )
-    levattn.enable("auto")
-    with serve.dry_run(described.MACHINES["b200"]) as decisions:
-        jax.eval_shape(attend, q)
-    assert decisions[0].backend == backend and "gpu_fa4_cute" in str(decisions[0])
 
 
 class Listed(eqx.Module):

@@ -19,7 +19,7 @@ from levattn.machines.environment import Environment
 from levattn.machines.native import LoadFailure
 from levattn.objection import Objection
 from levattn.problem import LLAMA_LAYER
-from levattn.selection import agreement, probe, ranks
+from levattn.selection import agreement, probe, ranks, timing
 from levattn.selection.choice import Question
 from support.choices import STOCK, select
 from support.processes import forked, free_port
@@ -52,7 +52,7 @@ def test_the_choice_suits_all_ranks_even_if_it_is_the_best_of_none():
     decision = agreed([NO_MODULE, BROKEN_CUDNN, *[NO_MODULE] * 10])
     assert decision.backend == "reference"
     assert "flash: on ranks 0, 2, 3, 4, 5, 6, 7, 8 and 3 more: " in str(decision)
-    assert "cudnn: on rank 1: failed a small forward and backward probe" in str(decision)
+    assert "cudnn: on rank 1: failed its probe" in str(decision)
 
 
 def test_an_objection_that_all_share_names_no_rank():
@@ -81,15 +81,51 @@ def test_all_ranks_take_one_family_of_kernels(odd):
 
 
 def test_paged_attention_is_probed_for_the_other_ranks(monkeypatch):
-    here, problem = detection.current(), operations.PAGED.trials.PROBED[0]
-    monkeypatch.setattr(
-        probe, "_error", lambda operation, _: operation is operations.PAGED and "bad"
-    )
+    here, problem = detection.current(), operations.PAGED.trials.EVERY_FEATURE[0]
+    monkeypatch.delenv(probe.OFF_SWITCH)
+    monkeypatch.setattr(probe, "_fault", lambda small, *_: type(small) is type(problem) and "bad")
     machines = [here, probe.with_all_done(here)]
     assert agreed(machines).backend == "flash"
     decision = agreed(machines, problem=problem)
     assert decision.backend == "reference"
-    assert re.search(r"flash: on rank 1: .* probe \(bad\)", str(decision))
+    assert re.search(r"flash: on rank 1: .* probe, .* \(bad\)", str(decision))
+
+
+@pytest.fixture
+def on_rank(monkeypatch):
+    """Decides as one of two ranks on A100s, which finds out what it is told to."""
+    store, a100 = {}, MACHINES["a100"]
+    monkeypatch.delenv(probe.OFF_SWITCH)
+    monkeypatch.setattr(
+        ranks,
+        "first_of_all",
+        lambda key, compute: store.get(key) or store.setdefault(key, compute()),
+    )
+
+    def decide(rank, faulty=None, **times):
+        monkeypatch.setattr(jax, "process_index", lambda: rank)
+        monkeypatch.setattr(timing, "times_for", lambda *_: tuple(times.items()))
+        monkeypatch.setattr(probe, "_fault", lambda _, each, __: each.name == faulty and "bad")
+        return agreement.select_sound(Question(LLAMA_LAYER), a100, {0: a100, 1: a100})
+
+    return decide
+
+
+def test_the_first_ranks_timing_holds_for_all(on_rank):
+    first = on_rank(1, ampere=2.0, cudnn=1.0)
+    assert first.backend == "cudnn" and on_rank(0, ampere=1.0, cudnn=2.0) == first
+
+
+def test_a_variant_that_fails_on_the_first_rank_is_passed_over_by_all(on_rank):
+    first = on_rank(1, faulty="ampere")
+    assert first.backend == "cudnn" and on_rank(0) == first
+    assert "flash: on rank 1: its ampere kernel failed its probe" in str(first)
+
+
+def test_a_rank_on_which_the_common_choice_fails_stops(on_rank):
+    assert on_rank(0).backend == "flash"
+    with pytest.raises(levattn.BackendUnavailableError, match=r"failed its probe on rank 1 \(bad"):
+        on_rank(1, faulty="ampere")
 
 
 def test_ranks_that_ask_for_different_backends_are_named():
@@ -151,6 +187,10 @@ def test_a_late_rank_without_enable_gets_the_same_backend_and_the_right_gradient
     assert "levattn: using" not in second
     for output in outputs:
         assert float(step("late", output)) == pytest.approx(float(step("alone", first)), rel=1e-5)
+
+
+def test_ranks_that_race_get_one_answer(outputs):
+    assert step("race", outputs[0]) == step("race", outputs[1])
 
 
 def test_all_ranks_refuse_a_backend_that_one_lacks(outputs):

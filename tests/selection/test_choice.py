@@ -13,7 +13,6 @@ from levattn.machines.described import MACHINES
 from levattn.machines.native import Build, LoadFailure
 from levattn.machines.nvidia import Driver
 from levattn.objection import Objection
-from levattn.plugin import stock_kernels
 from levattn.problem import LLAMA_LAYER
 from levattn.problem.record import FEATURES
 from support.cases import CASES, MAY_DECLINE, drawn, problem_of
@@ -99,22 +98,10 @@ def test_every_fix_can_be_acted_on(name):
         assert stopped.backend or all("Fix: " in line for line in str(stopped).splitlines()[1:])
 
 
-@pytest.mark.parametrize(
-    ("name", "installed", "changes", "backend"),
-    [
-        ("b200", True, {}, "levanter"),
-        ("rtx5090", True, {}, "levanter"),
-        ("b200", False, {}, "flash"),
-        ("b200", True, {"deterministic": True}, "flash"),
-        ("h100", True, {}, "flash"),
-    ],
-)
-def test_blackwell_hands_a_call_back_to_levanters_own_kernel(name, installed, changes, backend):
-    stock = stock_kernels.named("gpu_fa4_cute_sm100", has_blackwell_kernel=installed)
-    decision = decide(machine(name), stock=stock, **changes)
-    assert decision.backend == backend
-    said = "levanter runs its own" if backend == "levanter" else "flash replaces Levanter's"
-    assert f"{said} gpu_fa4_cute_sm100" in str(decision)
+@pytest.mark.parametrize("name", MACHINES)
+def test_a_card_that_we_have_not_tested_is_said_to_be_so(name):
+    is_tested = name in ("h100", "h200", "gh200", "cpu")
+    assert ("`levattn check` tests" in str(decide(machine(name)))) != is_tested
 
 
 @pytest.mark.parametrize(
@@ -137,8 +124,7 @@ def test_blackwell_hands_a_call_back_to_levanters_own_kernel(name, installed, ch
 def test_the_gpu_the_build_and_the_switch_pick_the_kernel(name, architectures, switch, kernel):
     build = built(architectures=tuple(architectures.split(",")))
     here = machine(name, build=build, gpu_kernel=switch)
-    assert decide(here).backend == "flash"
-    assert decide(here).implementation.name == kernel
+    assert decide(here, "flash").implementation.name == kernel
 
 
 @pytest.mark.parametrize(
@@ -161,7 +147,9 @@ def test_a_kernel_that_cannot_run_is_not_swapped_for_another(environment, fragme
         ({}, "cudnn"),
         ({"causal": False}, "cudnn"),
         ({"window": 1024}, "cudnn"),
-        ({"packed": True}, "flash"),
+        ({"packed": True}, "cudnn"),
+        ({"packed": True, "window": 512, "has_sinks": True}, "cudnn"),
+        ({"head_size": 192}, "cudnn"),
         ({"shifted": True}, "flash"),
         ({"causal": False, "bidirectional_window": 64}, "flash"),
         ({"soft_cap": 50.0}, "flash"),
@@ -169,10 +157,10 @@ def test_a_kernel_that_cannot_run_is_not_swapped_for_another(environment, fragme
         ({"deterministic": True}, "flash"),
     ],
 )
-def test_blackwell_prefers_cudnn_for_what_it_takes_natively(changes, on_blackwell):
-    names = ["a100", "l4", "h100", "b200", "rtx5090"]
+def test_sm_10x_alone_prefers_cudnn_for_what_it_takes_natively(changes, on_blackwell):
+    names = ["a100", "l4", "h100", "rtx5090", "b200"]
     taken = [decide(machine(name), **{"packed": False, **changes}).backend for name in names]
-    assert taken == ["flash"] * 3 + [on_blackwell] * 2
+    assert taken == ["flash"] * 4 + [on_blackwell]
 
 
 def test_blackwell_says_why_cudnn_was_passed_over():
@@ -333,11 +321,11 @@ def test_a_build_for_later_gpus_gets_the_list_to_build_with(name, architecture, 
 
 def test_ptx_needs_a_driver_as_new_as_the_toolkit():
     newer = built(toolkit="13.2")
-    text = reasons(decide(machine("b200", build=newer)), "flash")
+    text = reasons(decide(machine("b200", build=newer), "flash"), "flash")
     assert_mentions(text, "only PTX", "CUDA 13.2", "(CUDA 13.0)", "ARCHITECTURES=100 ")
     assert decide(machine("l4", build=newer)).backend == "flash"
     listed = built(toolkit="13.2", architectures=("80", "100"))
-    assert decide(machine("b200", build=listed)).backend == "flash"
+    assert decide(machine("b200", build=listed), "flash").backend == "flash"
 
 
 @pytest.mark.parametrize(
@@ -349,19 +337,18 @@ def test_ptx_needs_a_driver_as_new_as_the_toolkit():
         (machine("b200", compute_capability=(10, 3), cudnn_version=91002), {}, "9.10.2"),
         (
             machine(failed_probes=(("Problem", "cudnn", "libnvrtc.so: not found"),)),
-            {},
+            {"packed": False},
             "libnvrtc.so",
         ),
         (machine("a100"), {"head_size": 256}, "at most 128, got 256"),
         (machine("b200"), {"head_size": 256}, "at most 128, got 256"),  # only backward fails
-        (H100, {"has_sinks": True}, "sinks"),
         (H100, {"dropout_rate": 0.1}, "rate of 0.1"),
         (H100, {"has_bias": True}, "bias"),
         (H100, {"has_alibi": True}, "ALiBi"),
         (machine("a100"), {"return_lse": True}, "at most 126 for the gradient of the log-sum-exp"),
         (H100, {"deterministic": True}, "--xla_gpu_exclude_nondeterministic_ops"),
         (machine("a100", xla_deterministic=True), {"deterministic": True}, "cannot promise"),
-        (H100, {"q_len": 32768, "kv_len": 32768}, "dense mask of 16.00 GiB"),
+        (machine("a100"), {"q_len": 32768, "kv_len": 32768}, "dense mask of 16.00 GiB"),
         (H100, {"batch": 128, "packed": False}, "2^31"),
         (H100, {"batch": 65536, "q_len": 1, "kv_len": 1, "heads": 8, "packed": False}, "65536"),
     ],
@@ -370,6 +357,29 @@ def test_cudnn_declines_what_it_would_get_wrong(environment, changes, fragment):
     decision = decide(environment, "cudnn", **changes)
     assert decision.backend is None
     assert fragment in reasons(decision, "cudnn")
+
+
+@pytest.mark.parametrize(
+    ("environment", "changes", "route"),
+    [
+        (H100, {"batch": 1, "q_len": 65536, "kv_len": 65536, "window": 2048}, "cudnn-packed"),
+        (
+            machine("b200", cudnn_version=92300),
+            {"head_size": 256, "value_size": 256},
+            "cudnn-packed",
+        ),
+        (H100, {"has_mask": True}, "cudnn"),
+        (machine(build=NO_MODULE), {}, "cudnn"),
+        (machine("rtx5090"), {}, "cudnn"),
+    ],
+)
+def test_packed_rows_take_cudnns_packed_layout_where_it_serves(environment, changes, route):
+    assert decide(environment, "cudnn", **changes).implementation.name == route
+
+
+def test_a_v100_is_never_sent_to_cuda_13():
+    assert packages.cuda_major(MACHINES["v100"].driver, "jax_cuda13_plugin") == 12
+    assert packages.cuda_major(MACHINES["t4"].driver, None) == 13
 
 
 def test_cudnn_is_deterministic_on_hopper_under_the_flag():

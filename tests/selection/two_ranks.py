@@ -52,6 +52,13 @@ with reporting("late"):
         time.sleep(0.05)
     time.sleep(0.5 * rank)
     print("late:", together())
+with reporting("race"):
+
+    def slowly():
+        multihost_utils.sync_global_devices("both have found nothing")
+        return str(rank)
+
+    print("race:", ranks.first_of_all("race", slowly))
 with reporting("named"):
     together(backend="flash")
 with reporting("later enable"):

@@ -245,6 +245,9 @@ CASES = {
         length=300, size=128, segment_ids=np.random.default_rng(3).integers(-2, 3, (2, 300), "i4")
     ),
     "packed-one-token-each": case(segment_ids=np.arange(400, dtype="i4").reshape(2, 200)),
+    "packed-long-window": case(
+        batch=3, length=1500, heads=2, kv_heads=1, window=300, segment_ids=documents(3, 1500, 200)
+    ),
     "packed-two-sided": case(
         batch=1, length=150, kv_length=300, causal=False, segment_ids=_TWO_SIDED
     ),
@@ -397,7 +400,6 @@ MAY_DECLINE = {
     ),
     "cudnn": lambda problem, machine: (
         problem.has_bias
-        or problem.has_sinks
         or problem.has_alibi
         or (problem.return_lse and problem.value_size > 126)
         or problem.soft_cap is not None

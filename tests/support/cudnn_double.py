@@ -1,4 +1,4 @@
-"""A NumPy stand-in for JAX's two cuDNN primitives, so that the code around them runs on a CPU.
+"""NumPy stand-ins for both routes to cuDNN, so that the code around them runs on a CPU.
 
 It refuses what cuDNN refuses, and has the habits that a caller must steer round: a window alone
 sees the future, and a mask is only an additive bias.
@@ -85,3 +85,40 @@ def _backward(q, k, v, bias, lse, out, d_out, *, dtype, kv_heads, **parameters):
     dk, dv = _product("bhqk,bqhd->bkhd", d_scores, q), _product("bhqk,bqhd->bkhd", weights, d_out)
     dk, dv = (x.reshape(*x.shape[:2], kv_heads, -1, x.shape[3]).sum(3) for x in (dk, dv))
     return _product("bhqk,bkhd->bqhd", d_scores, k), dk, dv
+
+
+def launch_packed(spec, given, shapes):
+    """For `packed.launch`. Like the handler, it finds the documents through the tables alone."""
+    dtype = given["q"].dtype
+    parameters = {
+        "dtype": dtype,
+        "scale": np.uint32(spec.scale_bits).view("f4"),
+        "mask_type": cudnn.MaskType.CAUSAL if spec.causal else cudnn.MaskType.NO_MASK,
+        "sliding_window_length": spec.window,
+    }
+    table_of = {"q": 0, "k": 1, "v": 2, "out": 3, "lse": 4, "d_out": 3, "dq": 0, "dk": 1, "dv": 2}
+
+    def compute(given):
+        arrays = {n: np.array(x, "f4") for n, x in given.items() if n in table_of}
+        arrays |= {name: np.full(shape, np.nan, "f4") for name, (shape, _) in shapes.items()}
+        lengths, offsets = np.asarray(given["lengths"]), np.array(given["offsets"]).view("i8")
+        launched = -(-int(given["count"]) // spec.slots) * spec.slots
+        assert launched < len(lengths) and lengths.max() <= spec.longest
+        for slot in np.flatnonzero(lengths[:launched]):
+            x = {}
+            for name, array in arrays.items():
+                shape = (1, lengths[slot], *array.shape[2:])
+                first = offsets[table_of[name], slot, 0]
+                x[name] = array.reshape(-1)[first : first + np.prod(shape)].reshape(shape)
+            qkv = x["q"], *(np.repeat(x[n], spec.heads // spec.kv_heads, 2) for n in "kv")
+            if spec.backward:
+                rest = x["lse"].swapaxes(1, 2), x["out"], x["d_out"]
+                found = _backward(*qkv, np.zeros(0), *rest, kv_heads=spec.kv_heads, **parameters)
+            else:
+                out, lse = _forward(*qkv, np.zeros(0), **parameters)
+                found = out, lse.swapaxes(1, 2)
+            for name, result in zip(shapes, found, strict=True):
+                x[name][:] = result
+        return [arrays[name].astype(kind) for name, (_, kind) in shapes.items()]
+
+    return jax.pure_callback(compute, [jax.ShapeDtypeStruct(*x) for x in shapes.values()], given)

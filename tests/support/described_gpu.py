@@ -83,7 +83,6 @@ def compile_in_a_child(*functions):
     variables = {
         "PYTHONPATH": os.pathsep.join([str(PLUGIN), *sys.path]),
         "JAX_PLATFORMS": "cpu",
-        "LEVATTN_SKIP_PROBE": "1",
         # At a test's sizes XLA would join the three projections, and copy v out of their result.
         "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_autotune_level=0 "
         "--xla_gpu_enable_triton_gemm=false --xla_gpu_dot_merger_threshold_mb=0",

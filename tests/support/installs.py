@@ -44,7 +44,9 @@ def first_on_path(folder):
 
 def run(*arguments, env=None):
     """A variable that is None in `env` is unset."""
-    variables = os.environ | {"LEVATTN_DOCTOR_TIMEOUT": "200"} | (env or {})
+    variables = (
+        os.environ | {"LEVATTN_DOCTOR_TIMEOUT": "200", "LEVATTN_SKIP_PROBE": None} | (env or {})
+    )
     return subprocess.run(
         [sys.executable, *arguments],
         env={name: value for name, value in variables.items() if value is not None},

@@ -1,6 +1,8 @@
 // The forward pass. Keys and values have one buffer each, and one loads while the other is in use.
 // That leaves room for a second block on the SM, whose products fill the time of this one's
 // softmax.
+#include <cstdlib>
+
 #include "cuda/ampere/product.cuh"
 #include "cuda/ampere/query_rows.cuh"
 #include "cuda/attention/dropout.cuh"
@@ -12,6 +14,8 @@ namespace forward_pass {
 
 struct Size64 : QueryTiling<QuerySizes{.size = 64, .warps = 4, .stack = 2, .keys = 64}> {};
 struct Size128 : QueryTiling<QuerySizes{.size = 128, .warps = 4, .stack = 2, .keys = 64}> {};
+// For sm_86, sm_89 and sm_12x, whose SMs have room for two blocks of this and for one of the last.
+struct Lean128 : QueryTiling<QuerySizes{.size = 128, .warps = 4, .stack = 2, .keys = 32}> {};
 struct Size256 : QueryTiling<QuerySizes{.size = 256, .warps = 8, .stack = 1, .keys = 32}> {};
 
 struct Params {
@@ -70,7 +74,7 @@ class Block {
     const Call& call = p_.call;
     const RowMask mask = rows_.mask(m, tile);
     // A dense mask or a bias is loaded all at once, and size 128 has registers for only half.
-    constexpr int kPart = Variant::kGeneral && Tiles::kHeadSize == 128 ? kKeys / 2 : kKeys;
+    constexpr int kPart = Variant::kGeneral && Tiles::kHeadSize == 128 ? 32 : kKeys;
     for_each_index<kKeys / kPart>([&](auto i) {
       const Stop part{tile.position + i * kPart, tile.partial};
       rows_.logits_of(call, p_.scale, m, mask, part).compute(scores.template part<kPart>(i));
@@ -115,12 +119,21 @@ __global__ void __launch_bounds__(Tiles::kThreads) kernel(const __grid_constant_
   Block<Tiles, Variant>(params).run();
 }
 
+// LEVATTN_LEAN_TILES lets a test run those tiles on any GPU.
+bool needs_lean_tiles() {
+  constexpr int kTwoBlocks = 2 * (sizeof(Shared<Size128>) + 1024), kSmallestSm = 100 * 1024;
+  static_assert(2 * (sizeof(Shared<Lean128>) + 1024) <= kSmallestSm, "CUDA keeps 1 KiB a block");
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) < kTwoBlocks ||
+         std::getenv("LEVATTN_LEAN_TILES");
+}
+
 }  // namespace forward_pass
 
 size_t forward_bytes(const Demand& demand) {
   using namespace forward_pass;
   Carver carver(nullptr);
-  with_first_fit<Size64, Size128, Size256>(demand.shape,
+  // The lean tiles have the longer lists.
+  with_first_fit<Size64, Lean128, Size256>(demand.shape,
                                            [&](auto tiles) { tiles.carve_lists(carver, demand); });
   return carver.bytes();
 }
@@ -128,7 +141,7 @@ size_t forward_bytes(const Demand& demand) {
 void forward(const Call& call, const ForwardArrays& arrays, void* workspace, Stream stream) {
   using namespace forward_pass;
   const Shape& s = call.shape;
-  with_first_fit<Size64, Size128, Size256>(s, [&]<class Tiles>(Tiles) {
+  const auto launch = [&]<class Tiles>(Tiles) {
     Carver carver(workspace);
     const Params params{.call = call,
                         .q = like_q(s, call.q),
@@ -147,7 +160,9 @@ void forward(const Call& call, const ForwardArrays& arrays, void* workspace, Str
       using Instance = std::conditional_t<kRaised, WithExtras<typename Variant::T>, Variant>;
       launch_blocks<Shared<Tiles>>(kernel<Tiles, Instance>, Tiles::kThreads, params, stream);
     });
-  });
+  };
+  if (needs_lean_tiles()) return with_first_fit<Size64, Lean128, Size256>(s, launch);
+  with_first_fit<Size64, Size128, Size256>(s, launch);
 }
 
 }  // namespace levattn::cuda::ampere

@@ -7,8 +7,7 @@
 #include "cuda/paged/merge.cuh"
 #include "cuda/paged/products.cuh"
 
-namespace levattn::cuda {
-namespace paged {
+namespace levattn::cuda::paged {
 namespace {
 
 // More loads on their way than this only lengthen the queues in front of memory.
@@ -90,18 +89,9 @@ class Warp {
       const int slot = __shfl_sync(kAllLanes, own_slot, key), within = piece % kHalfPieces * 16;
       const bool real = slot >= 0 && within < half_bytes;
       const char* source = head + (piece / kHalfPieces * half_bytes + within);
-      copy_once(target.address(key, piece), source + uint64_t{uint32_t(slot)} * slot_bytes, real);
+      ampere::copy_chunk(target.address(key, piece), source + uint64_t{uint32_t(slot)} * slot_bytes,
+                         real);
     }
-  }
-
-  // Starts a copy of 16 bytes, or fills them with zeros. L2 drops them before anything else, as
-  // nobody reads them again.
-  static LEVATTN_INLINE void copy_once(uint32_t target, const void* source, bool real) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
-                 "l"(source), "r"(real ? 16 : 0), "l"(policy)
-                 : "memory");
   }
 
   LEVATTN_INLINE void open(const Unit<kKeys>& unit) {
@@ -242,15 +232,12 @@ Params start_decoding(const PagedCall& call, int most_rows, void* workspace, Str
   return params;
 }
 
-}  // namespace paged
-
-void ampere::paged_attention(const PagedCall& call, void* workspace, Stream stream) {
-  using namespace paged;
-  const Params params = start_decoding(call, INT_MAX, workspace, stream);
-  const auto merge = call.dtype == Dtype::kFloat32   ? merging_kernel<float>
-                     : call.dtype == Dtype::kFloat16 ? merging_kernel<__half>
-                                                     : merging_kernel<__nv_bfloat16>;
+void start_merging(const Params& params, Stream stream) {
+  const Dtype dtype = params.call.dtype;
+  const auto merge = dtype == Dtype::kFloat32   ? merging_kernel<float>
+                     : dtype == Dtype::kFloat16 ? merging_kernel<__half>
+                                                : merging_kernel<__nv_bfloat16>;
   stream.launch(merge, {multiprocessor_count(), kMergingThreads}, params);
 }
 
-}  // namespace levattn::cuda
+}  // namespace levattn::cuda::paged

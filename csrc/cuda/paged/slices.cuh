@@ -9,6 +9,7 @@
 
 #include "cuda/attention/logits.cuh"
 #include "cuda/paged/sequences.cuh"
+#include "cuda/primitives/stream.h"
 
 namespace levattn::cuda::paged {
 
@@ -44,6 +45,11 @@ struct Params {
 // Starts the decoding kernel, for the sequences that have at most `most_rows` rows. A kernel that
 // calls `merge` with the result must follow.
 Params start_decoding(const PagedCall& call, int most_rows, void* workspace, Stream stream);
+void start_merging(const Params& params, Stream stream);
+
+// With fewer rows a prefill kernel's tile is mostly padding, and decoding spreads the keys over all
+// SMs.
+inline constexpr int kMostDecodedRows = 64;
 
 // A place among the units. All tiles of a sequence have as many chunks, counted back from each
 // tile's last key. So no chunk reaches past the sequence, and a unit's place has a closed form.

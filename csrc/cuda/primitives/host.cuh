@@ -8,11 +8,13 @@
 
 namespace levattn::cuda {
 
-inline int multiprocessor_count() {
-  int device, count;
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
   check(cudaGetDevice(&device), "finding the current GPU");
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "counting SMs");
-  return count;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "asking for the GPU's limits");
+  return value;
 }
+
+inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 }  // namespace levattn::cuda

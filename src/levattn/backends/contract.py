@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
+from levattn.problem import Problem
 from levattn.problem.result import Result
 from levattn.request import AttentionBackend
 
@@ -19,6 +20,15 @@ class Saved(NamedTuple):
     """A few numbers for each query, such as the log-sum-exp, in the backend's own form."""
 
 
+class Loan(NamedTuple):
+    """How to try a kernel of Levanter's."""
+
+    problem: Problem
+    """The whole call, which Levanter cuts over a mesh in its own way."""
+    attend: Callable[..., Any]
+    """(problem, the keywords of `levattn.attention`) to the output."""
+
+
 class Tier(enum.IntEnum):
     """How fast an implementation is expected to be. `auto` tries the lowest first."""
 
@@ -26,6 +36,8 @@ class Tier(enum.IntEnum):
     """A fused kernel that was written for this kind of device."""
     PORTABLE = enum.auto()
     """Any other fused kernel."""
+    BORROWED = enum.auto()
+    """Levanter's portable kernel, which ours beat where we have timed it."""
     UNFUSED = enum.auto()
     LAST_RESORT = enum.auto()
 
@@ -43,7 +55,7 @@ class Implementation:
     honours: Set[str]
     """Features of the problem. Any other that is set is an objection."""
     tier: Callable[[Any, Environment], Tier]
-    is_offered: Callable[[Environment], bool] = lambda _: True
+    is_offered: Callable[[Any, Environment], bool] = lambda *_: True
     """If not, it goes unmentioned, as a kernel for CPUs does on a GPU."""
     objections: Callable[[Any, Environment], list[Objection]] = lambda *_: []
     """Every other reason against the call, forward or backward."""
@@ -61,3 +73,5 @@ class Implementation:
 
     The caller rounds them to the operands' dtypes. The cotangent of the lse may be None.
     """
+    loan: Loan | None = None
+    """Set for a fused kernel of Levanter's that `auto` may hand the call to."""

@@ -44,13 +44,19 @@ def unsuited_build(environment: Environment) -> Iterator[Objection]:
             yield from _gpu_code(build, environment)
 
 
+def is_broken(machine: Environment) -> bool:
+    """Whether a GPU loses a kernel to the install, and not to the call."""
+    has_kernels = isinstance(machine.build, Build) and machine.build.cuda
+    return not has_kernels or bool(machine.failed_probes or [*unsuited_build(machine)])
+
+
 def failed_probe(implementation: Implementation, error: str, machine: Environment) -> Objection:
     assert implementation.repair
     name, fix = implementation.name, implementation.repair(machine)
     if any(words in error for words in _UNREGISTERED):
         return Objection(f"its custom call is not registered for {machine.platform} ({error})", fix)
     which = "" if name == implementation.backend else f"its {name} kernel "
-    return Objection(f"{which}failed a small forward and backward probe ({error})", fix)
+    return Objection(f"{which}failed its probe, a small call like this one ({error})", fix)
 
 
 def _ffi_version(build: Build, environment: Environment) -> Iterator[Objection]:

@@ -9,7 +9,8 @@ from levattn.problem import AnyProblem, Problem, record
 USE_NEWER_GPU = "run on an A100 or a later GPU"
 
 AMPERE = (8, 0)
-BLACKWELL = (10, 0)
+HOPPER, DATA_CENTRE_BLACKWELL = 9, 10
+"""Values of `generation`."""
 
 _WORDS = {
     "precise_gradients": Objection(
@@ -23,6 +24,10 @@ _WORDS = {
         "cannot draw dropout from a JAX key, got a rate of {}", "set the attention dropout to 0"
     ),
 }
+
+
+def generation(machine: Environment) -> int | None:
+    return machine.compute_capability[0] if machine.compute_capability else None
 
 
 def undeclared(problem: AnyProblem, honoured: Set[str]) -> Iterator[Objection]:

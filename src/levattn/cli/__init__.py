@@ -67,8 +67,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_run_options(explain)
 
+    check = command(
+        "check",
+        "Test every usable kernel on this card against dense attention, on all features.",
+        f"{_OVERRIDES} The exit status is 1 if one fails or gives a wrong result.",
+    )
+    check.add_argument("config", metavar="CONFIG.yaml", nargs="?", help="test its calls too")
+    _add_run_options(check)
+
     bench = command(
-        "bench", "Time attention on every usable backend and stock Levanter.", _OVERRIDES
+        "bench",
+        "Time attention on every usable backend and stock Levanter.",
+        f"{_OVERRIDES} The exit status is 1 if one of our backends gives a wrong result.",
     )
     bench.add_argument(
         "config", metavar="CONFIG.yaml", nargs="?", help="default: one layer of a Llama"

@@ -1,10 +1,12 @@
 """`levattn explain`: the decisions that a config would get."""
 
 import argparse
+import dataclasses
 import json
 from typing import Any
 
 from levattn.cli import UsageError, model_calls
+from levattn.machines import detection
 from levattn.machines.described import MACHINES
 from levattn.selection.decision import Decision
 
@@ -12,7 +14,9 @@ from levattn.selection.decision import Decision
 def run(options: argparse.Namespace) -> int:
     if options.device is not None and options.device not in MACHINES:
         raise UsageError(f"unknown device {options.device!r}. Valid names: {', '.join(MACHINES)}")
-    traced = model_calls.trace(options, MACHINES.get(options.device))
+    described = MACHINES.get(options.device)
+    machine = described and dataclasses.replace(described, has_cute=detection.has_cute())
+    traced = model_calls.trace(options, machine)
     if options.json:
         report = {
             "has_key": traced.has_key,

@@ -16,10 +16,10 @@ from tabulate import tabulate
 
 from levattn import api, decision_log
 from levattn.cli import UsageError
-from levattn.cli.bench import timing
 from levattn.machines import detection
 from levattn.problem import LLAMA_LAYER, Problem
 from levattn.selection.decision import BackendUnavailableError
+from levattn.trials import running
 from levattn.trials.dense import Trial
 
 _AXES = ("data", "context", "model")
@@ -107,7 +107,7 @@ def _measure(split: _Split, inputs: Trial, backend: str) -> tuple[float, Any]:
     both_passes = inputs.program(lambda _, **call: api.attention(**call, **options))
     placed = jax.tree.map(place, inputs.arguments)
     with jax.set_mesh(mesh):
-        seconds = timing.seconds_a_call(lambda: both_passes(*placed))
+        seconds = running.race([lambda: both_passes(*placed)])[0]
         return 1000 * seconds, jax.device_get(both_passes(*placed))
 
 

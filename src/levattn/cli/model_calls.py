@@ -37,14 +37,14 @@ class Run:
         return f"{what} on {where}. Shapes are one device's share."
 
 
-def trace(options: argparse.Namespace, machine: Environment | None = None) -> Run:
-    """The run of `options.config` on `machine`, or on this one."""
+def trace(options: argparse.Namespace, machine: Environment | None = None, devices: int = 1) -> Run:
+    """The run of `options.config` on `devices` like `machine`, or on those that are here."""
     config = configs.read(options)
     has_key = settings.current().request is not None
     asked = settings.current() if has_key else settings.Settings(request.AUTO)
     try:
         model = configs.model_of(config)
-        mesh = _mesh(config.trainer, options.devices, 1 if machine else jax.device_count())
+        mesh = _mesh(config.trainer, options.devices, devices if machine else jax.device_count())
         microbatch = None if options.main == "sample_lm" else _microbatch(config, mesh)
         with settings.using(asked), serve.dry_run(machine) as decisions:
             if microbatch is None:

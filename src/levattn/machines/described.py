@@ -4,7 +4,7 @@ from levattn.machines.environment import Environment
 from levattn.machines.native import Build
 from levattn.machines.nvidia import Driver
 
-DEFAULT_BUILD = Build(cuda=True, architectures=("80", "90a"), toolkit="13.0")
+DEFAULT_BUILD = Build(cuda=True, cudnn=True, architectures=("80", "90a"), toolkit="13.0")
 
 
 def gpu(kind: str, capability: tuple[int, int]) -> Environment:
@@ -12,7 +12,8 @@ def gpu(kind: str, capability: tuple[int, int]) -> Environment:
         platform="cuda",
         device_kind=kind,
         compute_capability=capability,
-        driver=Driver(version="580.65.06", cuda=(13, 0), gpus=(kind,)),
+        driver=Driver(version="580.65.06", cuda=(13, 0), gpus=(kind,), oldest=capability),
+        cuda_major=13 if capability >= (7, 5) else 12,
         cudnn_version=91900,
         build=DEFAULT_BUILD,
     )

@@ -66,7 +66,12 @@ def _detect(backend: str) -> Environment:
         ffi_version=_ffi_version(),
         xla_deterministic=xla_flags_ask_for_determinism(),
         gpu_kernel=os.environ.get("LEVATTN_GPU_KERNEL", "").strip().lower(),
+        has_cute=has_cute(),
     )
+
+
+def has_cute() -> bool:
+    return all(map(importlib.util.find_spec, ("cutlass", "cuda", "flash_attn")))
 
 
 def xla_flags_ask_for_determinism() -> bool:

@@ -35,6 +35,8 @@ class Environment:
     """XLA's flags ask for determinism."""
     gpu_kernel: str = ""
     """The value of LEVATTN_GPU_KERNEL, which overrides the choice among flash's GPU kernels."""
+    has_cute: bool = False
+    """The packages that Levanter's CuTe kernels need are installed."""
     failed_probes: tuple[tuple[str, str, str], ...] = ()
     """The type of problem, the implementation and the error of each probe that is known to fail."""
 
@@ -45,6 +47,11 @@ class Environment:
             return self.device_kind
         major, minor = self.compute_capability
         return f"{self.device_kind} (sm_{major}{minor})"
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether we have run and timed our backends on this kind of device."""
+        return self.platform == "cpu" or self.compute_capability == (9, 0)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -22,6 +22,8 @@ class Build:
     """What the compiled module was built with."""
 
     cuda: bool
+    cudnn: bool = False
+    """It has the route to cuDNN's graph API."""
     architectures: tuple[str, ...] = ()
     """Such as ("80", "90a")."""
     toolkit: str = ""

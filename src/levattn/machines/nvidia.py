@@ -13,6 +13,8 @@ class Driver:
     cuda: tuple[int, int] | None = None
     """The newest CUDA that it runs."""
     gpus: tuple[str, ...] = ()
+    oldest: tuple[int, int] | None = None
+    """The lowest compute capability among them."""
 
     def __str__(self) -> str:
         limit = "" if self.cuda is None else " (CUDA {}.{})".format(*self.cuda)
@@ -24,14 +26,15 @@ def driver() -> Driver | None:
     try:
         pynvml.nvmlInit()
         try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            handles = [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
+            oldest = min(map(pynvml.nvmlDeviceGetCudaComputeCapability, handles), default=None)
             gpus = tuple(map(pynvml.nvmlDeviceGetName, handles))
             version = pynvml.nvmlSystemGetDriverVersion()
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
         return None
-    return Driver(version=version, cuda=_newest_cuda(), gpus=gpus) if gpus else None
+    return Driver(version=version, cuda=_newest_cuda(), gpus=gpus, oldest=oldest) if gpus else None
 
 
 def _newest_cuda() -> tuple[int, int] | None:

@@ -6,8 +6,8 @@ from levattn.machines.nvidia import Driver
 
 
 def cuda_major(driver: Driver | None, plugin: str | None) -> int:
-    """That of the installed plugin, unless the driver cannot run it."""
-    is_old = driver is not None and driver.cuda is not None and driver.cuda[0] < 13
+    """That of the installed plugin, unless the driver cannot run it or it has dropped the card."""
+    is_old = driver and ((driver.cuda or (13,)) < (13,) or (driver.oldest or (7, 5)) < (7, 5))
     return 12 if is_old or plugin == "jax_cuda12_plugin" else 13
 
 

@@ -1,17 +1,16 @@
 """Translates a call of `levanter.grug.attention.attention`, which Marin's models use."""
 
 import functools
-import importlib.util
 import inspect
 from typing import Any
 
 import jax.numpy as jnp
 from levanter.grug.attention import AttentionMask
 
-from levattn.plugin import stock_kernels
+from levattn.plugin import cute_kernels, stock_kernels
 from levattn.plugin.routing import Call, route
 from levattn.plugin.unknowns import unknown_arguments, unknown_mask_parts
-from levattn.problem import Problem, arguments
+from levattn.problem import arguments
 
 REQUIRED = ("q", "k", "v", "mask")
 _REPLACED = ("implementation",)
@@ -33,10 +32,12 @@ def translate(bound: inspect.BoundArguments) -> Call:
         options = {"mask" if mask.dtype == jnp.bool_ else "bias": mask[..., None, :, :]}
 
     problem, operands = arguments.normalise(q.astype(v.dtype), k, v, **options)
-    name = bound.arguments.get("implementation") or "reference"
-    is_cute = q.dtype == v.dtype and _cute_serves(name, problem)
-    stock = stock_kernels.named(name, has_blackwell_kernel=is_cute)
-    return Call(problem, operands, lambda x: x.out, {"stock": stock, "objections": objections})
+    serving = {
+        "stock": stock_kernels.named(bound.arguments.get("implementation") or "reference"),
+        "loans": cute_kernels.for_call(problem, bound.arguments),
+        "objections": objections,
+    }
+    return Call(problem, operands, lambda x: x.out, serving)
 
 
 def _structured(mask: Any, q_len: int) -> dict[str, Any]:
@@ -59,21 +60,6 @@ def _segment_ids(mask: Any, q_len: int) -> Any:
         return mask.segment_ids and tuple(mask.segment_ids)
     ends = listed.segment_lengths.cumsum(-1)
     return (ends[..., None] <= jnp.arange(q_len)).sum(-2)
-
-
-def _cute_serves(name: str, problem: Problem) -> bool:
-    """Whether the call asks for one of Levanter's CuTe kernels, and that would run it."""
-    takes_it = (
-        problem.causal
-        and problem.dtype in ("bfloat16", "float16")
-        and (problem.q_len, problem.head_size) == (problem.kv_len, problem.value_size)
-    )
-    packages = ("cutlass", "cuda", "flash_attn")
-    return (
-        name.startswith("gpu_fa4_cute")
-        and takes_it
-        and all(map(importlib.util.find_spec, packages))
-    )
 
 
 attend = functools.partial(route, translate, REQUIRED)

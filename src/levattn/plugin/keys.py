@@ -26,6 +26,7 @@ SECTIONS = ("model", "trainer")
 
 _LEVANTERS_KEY = "attn_backend"
 _LEVANTERS_SWITCHES = (_LEVANTERS_KEY, "use_flash_attention", "attention_implementation")
+_RANKED_BY_AUTO = ("gpu_fa4_cute", "gpu_fa4_cute_sm100")
 
 
 class ConfigError(ValueError):
@@ -91,7 +92,8 @@ def check_model(model: object, wanted: Request) -> None:
             continue
         # A model's default is no wish of the user's, even where a dumped config spells it out.
         value = getattr(model, field.name)
-        if value not in (field.default, None, True, "default"):
+        is_ranked = AttentionBackend.AUTO in wanted.backends and value in _RANKED_BY_AUTO
+        if value not in (field.default, None, True, "default") and not is_ranked:
             raise ConfigError(
                 f"{BACKEND} is {wanted}, but model.{field.name} is {str(value).lower()}, which "
                 f"picks one of Levanter's own. Fix: remove model.{field.name}, or set "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from levattn import operations, settings
+from levattn.backends.contract import Implementation
 from levattn.objection import warn_once
 from levattn.plugin import reporting
 from levattn.plugin.unknowns import UPGRADE
@@ -44,8 +45,10 @@ def route(
             result = serve(
                 operation, call.problem, call.operands, settings.current(), **call.options
             )
-            if result is not None:
+            if not isinstance(result, Implementation):
                 return call.finish(result)
+            if result.loan:
+                kwargs["implementation"] = result.name
     with settings.using(Settings()):  # Levanter's JAX loop calls back into `stock`'s name
         return stock(*args, **kwargs)
 

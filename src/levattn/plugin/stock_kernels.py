@@ -2,7 +2,6 @@
 
 import functools
 
-from levattn.backends import limits
 from levattn.backends.contract import Implementation, Tier
 from levattn.machines.environment import Environment
 from levattn.objection import Objection
@@ -12,23 +11,13 @@ from levattn.request import AttentionBackend
 
 
 @functools.cache
-def named(name: str, *, has_blackwell_kernel: bool = False, lacks: str = "") -> Implementation:
-    """`has_blackwell_kernel`: it is a CuTe kernel that is installed, and takes the call."""
-
-    def tier(_: AnyProblem, machine: Environment) -> Tier:
-        return Tier.NATIVE if machine.platform == "tpu" or notes(_, machine) else Tier.LAST_RESORT
-
-    def notes(_: AnyProblem, machine: Environment) -> list[str]:
-        leads = has_blackwell_kernel and (machine.compute_capability or (0, 0)) >= limits.BLACKWELL
-        return [f"runs its own {name}: we have no kernel for Blackwell"] if leads else []
-
+def named(name: str, *, lacks: str = "") -> Implementation:
     return Implementation(
         name=name,
         backend=AttentionBackend.LEVANTER,
         honours=set(FEATURES) - {"precise_gradients", lacks},
-        tier=tier,
+        tier=lambda _, machine: Tier.NATIVE if machine.platform == "tpu" else Tier.LAST_RESORT,
         objections=_determinism,
-        notes=notes,
     )
 
 

@@ -3,11 +3,14 @@
 Each rank reports its machine once, and its settings whenever they change. Selection is pure, so a
 rank that has everyone's reports works out the common choice alone, and need not wait for the others
 to trace. Each also records what it traced a call with, so the later of two that differ stops.
+
+What only running a call can show, its probe and its timing, is taken from the first rank to finish.
 """
 
 import dataclasses
 import functools
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +23,7 @@ from levattn.objection import Objection
 from levattn.problem import AnyProblem, Problem
 from levattn.selection import probe, ranks
 from levattn.selection.choice import Candidate, Question, candidates, select
-from levattn.selection.decision import Decision
+from levattn.selection.decision import BackendUnavailableError, Decision
 from levattn.settings import Settings
 
 _histories: dict[str, list[str]] = defaultdict(list)
@@ -49,7 +52,7 @@ def machines_for(
         flags = {name: getattr(problem, name) for name in ("deterministic", "precise_gradients")}
         asked = dataclasses.replace(asked, **flags)
         problem = dataclasses.replace(problem, deterministic=False, precise_gradients=None)
-    call = hashlib.sha256(repr((problem, members)).encode()).hexdigest()
+    call = _digest(problem, members)
     if (history := _histories[call])[-1:] != [str(asked)]:
         history.append(str(asked))
     folder = f"calls/{call}/{len(history)}"
@@ -74,12 +77,48 @@ def machines_for(
 _parse = functools.cache(Environment.from_json)
 
 
-def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
-    """The best implementation that every rank's machine can run. Pure.
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    The lowest rank's order of preference holds, and an objection that only some ranks have names
-    them.
-    """
+
+def select_sound(
+    question: Question, here: Environment, machines: Mapping[int, Environment]
+) -> Decision:
+    """The decision of all the ranks, whose choice has passed its probe on this one."""
+    me = jax.process_index()
+
+    def with_failures(rank: int, failed: probe.Failures) -> dict[int, Environment]:
+        more = machines[rank].failed_probes + failed
+        return {**machines, rank: dataclasses.replace(machines[rank], failed_probes=more)}
+
+    def find_out() -> str:
+        found = probe.select_sound(
+            question, here, lambda asked, own: _offers(asked, with_failures(me, own.failed_probes))
+        )
+        return json.dumps([me, found.environment.failed_probes, found.times])
+
+    others = [each.name for each in (question.stock, *question.loans) if each]
+    call = _digest(question.problem, question.request, question.objections, others, [*machines])
+    rank, failed, times = json.loads(ranks.first_of_all(f"findings/{call}", find_out))
+    question = dataclasses.replace(question, times=tuple(map(tuple, times)))
+    decision = decide(question, with_failures(rank, tuple(map(tuple, failed))))
+    chosen = decision.implementation
+    if chosen and (own := probe.failures(here, [(question.problem, chosen)])):
+        raise BackendUnavailableError(
+            f"levattn: the ranks chose {chosen.name} for {question.problem}, but it failed its "
+            f"probe on rank {me} ({own[0][2]}). Fix: run `levattn check` on that rank's machine, "
+            "or name another backend"
+        )
+    return decision
+
+
+def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
+    """The best implementation that every rank's machine can run. Pure."""
+    return select(question, machines[min(machines)], _offers(question, machines))
+
+
+def _offers(question: Question, machines: Mapping[int, Environment]) -> list[Candidate]:
+    """In the lowest rank's order. An objection that only some ranks have names them."""
     owners = ranks.by_value(machines)
     offers = {machine: candidates(question, machine) for machine in owners}
 
@@ -97,5 +136,4 @@ def decide(question: Question, machines: Mapping[int, Environment]) -> Decision:
         ]
         return dataclasses.replace(candidate, objections=tuple(found))
 
-    first = next(iter(owners))
-    return select(question, first, [for_all(candidate) for candidate in offers[first]])
+    return [for_all(candidate) for candidate in offers[next(iter(owners))]]

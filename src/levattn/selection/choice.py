@@ -1,5 +1,6 @@
 """Chooses an implementation. Pure: it touches no device, and logs and raises nothing."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,11 @@ from levattn.machines.environment import Environment
 from levattn.objection import Objection
 from levattn.problem import AnyProblem
 from levattn.request import AUTO, AttentionBackend, Request
-from levattn.selection.decision import Decision
+from levattn.selection.decision import Decision, Times, is_imprecise
+
+_MARGIN, _MARGIN_FOR_PRECISION = 1.10, 1.25
+"""How many times as fast a candidate must be to pass one that the table prefers. Two timings of one
+kernel can differ by nearly the first."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Question:
     """What Levanter would run. Only a call that came from it has one, and can be handed back."""
     objections: Sequence[Objection] = ()
     """Against all of ours, such as an argument that the problem cannot express."""
+    loans: tuple[Implementation, ...] = ()
+    """Fused kernels of Levanter's, which `auto` ranks with ours."""
+    times: Times = ()
 
 
 def candidates(question: Question, machine: Environment) -> list[Candidate]:
@@ -50,7 +58,8 @@ def candidates(question: Question, machine: Environment) -> list[Candidate]:
         return Candidate(each, each.tier(problem, machine), tuple(found))
 
     everything = (question.stock or operations.NO_LEVANTER, *operation.implementations)
-    return [judge(each) for each in everything if each.is_offered(machine)]
+    offered = [each for each in (*question.loans, *everything) if each.is_offered(problem, machine)]
+    return list(map(judge, offered))
 
 
 def rank(offered: Sequence[Candidate], request: Request) -> list[Candidate]:
@@ -60,7 +69,8 @@ def rank(offered: Sequence[Candidate], request: Request) -> list[Candidate]:
         candidate
         for backend in request.backends
         for candidate in by_speed
-        if backend in (AttentionBackend.AUTO, candidate.implementation.backend)
+        if backend is AttentionBackend.AUTO
+        or (backend is candidate.implementation.backend and not candidate.implementation.loan)
     ]
     return list(dict.fromkeys(named))
 
@@ -69,15 +79,28 @@ def select(
     question: Question, machine: Environment, offered: Sequence[Candidate] | None = None
 ) -> Decision:
     """The best candidate that has no objection. `offered` replaces the machine's own."""
-    chosen = None
+    ranked = rank(offered or candidates(question, machine), question.request)
+    chosen = _fastest([c.implementation for c in ranked if not c.objections], question)
     passed_over: dict[tuple[AttentionBackend, Objection], None] = {}
-    for candidate in rank(offered or candidates(question, machine), question.request):
-        if not candidate.objections:
-            chosen = candidate.implementation
-            break
+    for candidate in itertools.takewhile(lambda c: c.implementation is not chosen, ranked):
+        each = candidate.implementation
+        slower = Objection(f"its {each.name} kernel was slower when timed on this card")
         # The families of one backend share most of their objections.
-        backend = candidate.implementation.backend
-        passed_over |= {(backend, objection): None for objection in candidate.objections}
+        passed_over |= {(each.backend, x): None for x in candidate.objections or [slower]}
+    asked = question.problem, machine, question.request
     return Decision(
-        question.problem, machine, question.request, chosen, tuple(passed_over), question.stock
+        *asked, chosen, tuple(passed_over), question.stock, question.loans, question.times
     )
+
+
+def _fastest(usable: Sequence[Implementation], question: Question) -> Implementation | None:
+    """The first, unless it was timed and another was clearly faster."""
+    best, times = next(iter(usable), None), dict(question.times)
+    for rival in usable[1:]:
+        if best and best.name in times and rival.name in times:
+            loses = is_imprecise(rival, question.problem) > is_imprecise(best, question.problem)
+            if times[best.name] >= times[rival.name] * (
+                _MARGIN_FOR_PRECISION if loses else _MARGIN
+            ):
+                best = rival
+    return best

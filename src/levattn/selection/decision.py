@@ -12,6 +12,17 @@ _IMPRECISE = (
     "has no precise gradients, so dq and dk may be off where one key takes most of the weight, or "
     "logits pass 1e4. To demand them, set attention_precise_gradients: true"
 )
+_UNTESTED = "We have not tested this card. `levattn check` tests every kernel on it"
+
+Times = tuple[tuple[str, float], ...]
+"""Milliseconds of forward and backward on this card, by the implementation's name."""
+
+
+def is_imprecise(each: Implementation, problem: AnyProblem) -> bool:
+    """Whether it lacks precise gradients, where they are the default."""
+    is_unset = getattr(problem, "precise_gradients", False) is None
+    is_rounded = problem.dtype in ("bfloat16", "float16")
+    return is_unset and is_rounded and "precise_gradients" not in each.honours
 
 
 class BackendUnavailableError(ValueError):
@@ -29,6 +40,8 @@ class Decision:
     """Every objection of every candidate that ranks above it."""
     stock: Implementation | None = None
     """What Levanter would have run, for a call that came from it."""
+    loans: tuple[Implementation, ...] = ()
+    times: Times = ()
     remarks: Remarks = NO_REMARKS
 
     @property
@@ -41,13 +54,16 @@ class Decision:
         if self.implementation is None:
             return []
         notes, remarks = self.implementation.notes(self.problem, self.environment), []
-        is_rounded = self.problem.dtype in ("bfloat16", "float16")
-        is_unset = getattr(self.problem, "precise_gradients", False) is None
-        if is_unset and is_rounded and "precise_gradients" not in self.implementation.honours:
+        if is_imprecise(self.implementation, self.problem):
             notes += [_IMPRECISE]
-        if self.implementation is not self.stock:
+        if self.implementation.forward:
             notes += [f"replaces Levanter's {self.stock.name}"] if self.stock else []
             remarks = [str(remark) for remark in self.remarks if remark]
+        if self.times:
+            times = ", ".join(f"{name} {ms:.3g} ms" for name, ms in self.times)
+            remarks += [f"Forward and backward, timed on this card: {times}"]
+        if not self.environment.is_tested and self.implementation is not self.stock:
+            remarks += [_UNTESTED]
         return [f"{self.backend} {note}" for note in notes] + remarks
 
     def __str__(self) -> str:

@@ -1,76 +1,69 @@
-"""Runs a compiled implementation once on a tiny call, so that a broken install shows early."""
+"""Runs an implementation on a small call like the real one, before it is used."""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-
-import jax
 
 from levattn import operations
 from levattn.backends.contract import Implementation
-from levattn.backends.runner import Runner
 from levattn.machines.environment import Environment
-from levattn.objection import quote
-from levattn.operations import Operation
-from levattn.selection.choice import Question, candidates, select
+from levattn.problem import AnyProblem
+from levattn.selection import timing
+from levattn.selection.choice import Candidate, Question, candidates, select
 from levattn.selection.decision import Decision
+from levattn.trials import running
 
 OFF_SWITCH = "LEVATTN_SKIP_PROBE"
-_DOCUMENT_LENGTH = 45
+DOCUMENT_LENGTH = 120
+
+Failures = tuple[tuple[str, str, str], ...]
 
 
-def select_sound(question: Question, machine: Environment) -> Decision:
-    """The decision for a local machine, once its implementation has passed its probe."""
-    operation, known = operations.of(question.problem), machine
-    while (decision := select(question, known)).implementation and (
-        failed := _failures(machine, [(operation, decision.implementation)])
+def select_sound(
+    question: Question,
+    machine: Environment,
+    offer: Callable[[Question, Environment], list[Candidate]] = candidates,
+) -> Decision:
+    """The decision for a local machine, after any timing, once its choice has passed the probe."""
+    times = timing.times_for(question, machine, offer(question, machine))
+    question, known = dataclasses.replace(question, times=times), machine
+    while (decision := select(question, known, offer(question, known))).implementation and (
+        failed := failures(machine, [(question.problem, decision.implementation)])
     ):
         known = dataclasses.replace(known, failed_probes=known.failed_probes + failed)
     return decision
 
 
 def with_all_done(machine: Environment) -> Environment:
-    """The machine as other ranks must know it: they cannot ask for a probe later."""
+    """The machine as other ranks must know it: with the failures on each operation's usual call."""
     usable = [
-        (operation, candidate.implementation)
-        for operation in operations.ALL
-        for candidate in candidates(Question(operation.trials.PROBED[0]), machine)
+        (problem, candidate.implementation)
+        for problem in (operation.trials.EVERY_FEATURE[0] for operation in operations.ALL)
+        for candidate in candidates(Question(problem), machine)
         if not candidate.objections
     ]
-    return dataclasses.replace(machine, failed_probes=_failures(machine, usable))
+    return dataclasses.replace(machine, failed_probes=failures(machine, usable))
 
 
-def _failures(
-    machine: Environment, wanted: Iterable[tuple[Operation, Implementation]]
-) -> tuple[tuple[str, str, str], ...]:
+def failures(machine: Environment, wanted: Iterable[tuple[AnyProblem, Implementation]]) -> Failures:
+    """In the form of `Environment.failed_probes`."""
     if os.environ.get(OFF_SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off"):
         return ()
-    # JAX keeps the current trace and mesh for each thread, so a new one is outside both.
     with ThreadPoolExecutor(thread_name_prefix="levattn-probe") as pool:
-        runs = {
-            (operation.problem_type.__name__, each.name): pool.submit(
-                _error, operation, Runner(each, machine)
-            )
-            for operation, each in wanted
+        runs = [
+            (type(problem).__name__, each.name, pool.submit(_fault, small, each, machine))
+            for problem, each in wanted
             if each.repair
-        }
-    return tuple((*names, error) for names, run in runs.items() if (error := run.result()))
+            for small in operations.of(problem).trials.small(
+                each.loan.problem if each.loan else problem
+            )
+        ]
+    return tuple((kind, name, error) for kind, name, run in runs if (error := run.result()))
 
 
 @functools.cache
-def _error(operation: Operation, runner: Runner) -> str | None:
-    # This process's own: a probe must not wait for other processes.
-    device = jax.local_devices(backend="cpu" if runner.machine.platform == "cpu" else None)[0]
-    try:
-        for trial in (operation.trials.Trial(p, _DOCUMENT_LENGTH) for p in operation.trials.PROBED):
-            with jax.default_device(device):
-                found = trial.deviations(
-                    trial.program(functools.partial(trial.attend, runner)), False
-                )
-            if wrong := [f"{what} is off by {by}" for what, by in found.items() if not by.ok]:
-                return wrong[0]
-    except Exception as error:  # a damaged install can raise anything
-        return quote(error)
-    return None
+def _fault(problem: AnyProblem, each: Implementation, machine: Environment) -> str | None:
+    trial = operations.of(problem).trials.Trial(problem, DOCUMENT_LENGTH)
+    return running.fault(trial, each, machine)

@@ -3,6 +3,7 @@
 A run that does not use levattn loads this too, so it imports none of the rest.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -52,6 +53,15 @@ def write(folder: str, text: str, rank: int | None = None) -> None:
 def read(folder: str) -> dict[int, str]:
     entries = jax_private.distributed.client.key_value_dir_get(f"levattn/{folder}/")
     return {int(key.rpartition("/")[2]): text for key, text in entries}
+
+
+def first_of_all(folder: str, compute: Callable[[], str]) -> str:
+    """What the first rank to get here has computed. It waits for nobody."""
+    if not read(folder):
+        text = compute()
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # another was faster
+            jax_private.distributed.client.key_value_set(f"levattn/{folder}/0", text)
+    return read(folder)[0]
 
 
 def wait(missing: Callable[[], Sequence[int]], what: str) -> None:

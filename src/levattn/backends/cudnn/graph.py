@@ -2,25 +2,48 @@
 
 from dataclasses import dataclass
 
+from levattn.backends import limits
+from levattn.machines.environment import Environment
 from levattn.problem import Problem
 
-_LENGTH_STEP = 128
+LENGTH_STEP = 128
 """Backward rejects odd lengths with a mask, and some releases any below 64. On Hopper, a key length
 of 64 modulo 128 gives NaN in dq where a row's logits are all very low."""
-_SIZE_STEP = 8
+_SIZE_STEP = 16
+"""Otherwise the packed layout's scratch memory is not linear in tokens."""
 
 
-def _round_up(n: int, step: int) -> int:
+def round_up(n: int, step: int) -> int:
     return -(-n // step) * step
+
+
+def largest_sizes(machine: Environment) -> list[tuple[int, int]]:
+    """The pairs of a head size and a value size that backward takes, from the smallest."""
+    generation, version = limits.generation(machine), machine.cudnn_version or 0
+    if generation in (limits.HOPPER, None):
+        return [(256, 256)]
+    later = {(192, 128): 91100, (256, 256): 92300}
+    has_more = generation == limits.DATA_CENTRE_BLACKWELL
+    return [(128, 128), *(pair for pair, first in later.items() if has_more and version >= first)]
+
+
+def sizes_of(problem: Problem, machine: Environment) -> tuple[int, int]:
+    """What heads and values are padded to. The log-sum-exp's cotangent takes two more values.
+
+    Below the first pair they are made equal: on Hopper some unequal ones give wrong gradients.
+    """
+    head, value = problem.head_size, problem.value_size + 2 * problem.return_lse
+    size, (first, *exact) = round_up(max(head, value), _SIZE_STEP), largest_sizes(machine)
+    fitting = [pair for pair in exact if size > first[0] and head <= pair[0] and value <= pair[1]]
+    return fitting[0] if fitting else (size, size)
 
 
 @dataclass(frozen=True)
 class Graph:
+    """Of the route through JAX's primitives."""
+
     q_len: int
     kv_len: int
-    size: int
-    """Of heads and values alike, as only some GPUs and releases let them differ.
-    The gradient of the log-sum-exp takes two columns beside the values."""
     scale: float
     causal: bool
     """cuDNN's own top-left causal mask, which lets it skip tiles."""
@@ -30,8 +53,8 @@ class Graph:
 
     @staticmethod
     def of(problem: Problem) -> "Graph":
-        q_len = _round_up(problem.q_len, _LENGTH_STEP)
-        kv_len = _round_up(problem.kv_len, _LENGTH_STEP)
+        q_len = round_up(problem.q_len, LENGTH_STEP)
+        kv_len = round_up(problem.kv_len, LENGTH_STEP)
         causal = (problem.causal or problem.window is not None) and not problem.shifted
         # Under a causal mask no real query reaches the padded keys, and every row sees a key.
         hides_padding = causal and problem.q_len <= problem.kv_len
@@ -47,9 +70,6 @@ class Graph:
         return Graph(
             q_len=q_len,
             kv_len=kv_len,
-            size=_round_up(
-                max(problem.head_size, problem.value_size + 2 * problem.return_lse), _SIZE_STEP
-            ),
             scale=problem.scale,
             causal=causal,
             window=problem.window if windowed else None,

@@ -38,7 +38,7 @@ def _dense(family: Family) -> Implementation:
         | {"dropout_rate", "deterministic", "precision", "return_lse", "partial_keys"}
         | {"precise_gradients"},
         tier=lambda *_: family.tier,
-        is_offered=partial(families.is_offered, family),
+        is_offered=lambda _, machine: families.is_offered(family, machine),
         objections=partial(_objections, family),
         notes=partial(_notes, family),
         repair=install.rebuild,

@@ -4,18 +4,17 @@
 other documents too. That shows only in the values, so the choice is made on the device.
 """
 
-import dataclasses
+import functools
 from collections.abc import Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from levattn.backends import detour
 from levattn.backends.contract import Saved
 from levattn.backends.flash import passes
 from levattn.backends.flash.families import Family
-from levattn.backends.reference import passes as reference
-from levattn.backends.reference.tiling import in_any_example
 from levattn.machines.environment import Environment
 from levattn.problem import Problem
 from levattn.problem.operands import Gradients, Operands
@@ -27,20 +26,11 @@ rest is left for the spread within a row."""
 
 
 def forward(family: Family, problem: Problem, machine: Environment, operands: Operands) -> Saved:
+    usual = functools.partial(passes.forward, family, problem, machine, operands)
     if not family.narrows(problem):
-        return passes.forward(family, problem, machine, operands)
-
-    def fast() -> Saved:
-        return passes.forward(family, problem, machine, operands)
-
-    def slow() -> Saved:
-        blank = jax.tree.map(lambda x: jnp.zeros_like(operands.q, x.dtype, x.shape), stats)
-        return Saved(reference.forward(_rare(problem), machine, operands).result, blank)
-
-    stats = jax.eval_shape(fast).stats
-    is_wide = in_any_example(jnp.stack([_any_row_is_lost(problem, x) for x in operands[:3]]))
-    result, stats = jax.lax.cond(is_wide, slow, fast)
-    return Saved(result, (stats, is_wide))
+        return usual()
+    flags = jnp.stack([_any_row_is_lost(problem, x) for x in operands[:3]])
+    return detour.forward(flags, usual, problem, machine, operands)
 
 
 def backward(
@@ -52,31 +42,13 @@ def backward(
     cotangent: Result,
     wanted: Set[str],
 ) -> Gradients:
+    def usual(own: Saved) -> Gradients:
+        return passes.backward(family, problem, machine, operands, own, cotangent, wanted)
+
     if not family.narrows(problem):
-        return passes.backward(family, problem, machine, operands, saved, cotangent, wanted)
-    stats, is_wide = saved.stats
-
-    def fast() -> Gradients:
-        own = Saved(saved.result, stats)
-        return only_wanted(
-            passes.backward(family, problem, machine, operands, own, cotangent, wanted)
-        )
-
-    def slow() -> Gradients:
-        again = reference.forward(_rare(problem), machine, operands)
-        return only_wanted(
-            reference.backward(_rare(problem), machine, operands, again, cotangent, wanted)
-        )
-
-    def only_wanted(found: Gradients) -> Gradients:
-        return {name: found[name].astype(jnp.float32) for name in wanted}
-
-    flags = jnp.stack([is_wide, _most_rows_are_lost(problem, cotangent.out)])
-    return jax.lax.cond(in_any_example(flags), slow, fast)
-
-
-def _rare(problem: Problem) -> Problem:
-    return dataclasses.replace(problem, seldom_runs=True)
+        return usual(saved)
+    flags = [_most_rows_are_lost(problem, cotangent.out)]
+    return detour.backward(flags, usual, problem, machine, operands, saved, cotangent, wanted)
 
 
 def _rows(problem: Problem, x: jax.Array) -> tuple[Any, jax.Array]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from levattn.backends import varying
 from levattn.backends.flash.families import Family
 from levattn.machines import native
 from levattn.problem import AnyProblem, PagedProblem, Problem
@@ -40,11 +41,11 @@ def call(
         inputs = dict(zip(names, arrays, strict=True))
         if family.on_gpu and _may_meet_collectives():
             described = inputs | dict(zip(wanted, types, strict=True))
-            inputs["ticket"] = _vary(_load_kernels(target, described, attributes), arrays[0])
+            inputs["ticket"] = varying.like(_load_kernels(target, described, attributes), arrays[0])
         found = jax.ffi.ffi_call(target, types)(
             *inputs.values(), arrays=" ".join([*inputs, *wanted]), **attributes
         )
-        return [_vary(x, arrays[0]) for x in found[:-1]]
+        return [varying.like(x, arrays[0]) for x in found[:-1]]
 
     @run.def_vmap
     def rule(count: int, mapped: list[bool], *arrays: jax.Array) -> Any:
@@ -89,9 +90,3 @@ def _workspace_bytes(target: str, family: Family, p: AnyProblem) -> int:
         float_keys=has_float_keys(p),
         mask_heads=(p.heads if p.mask_per_head else 1) if p.has_mask else 0,
     )
-
-
-def _vary(x: jax.Array, like: jax.Array) -> jax.Array:
-    """Inside `shard_map`, JAX has to be told that a new array differs between devices."""
-    axes = tuple(sorted(jax.typeof(like).manual_axis_type.varying))
-    return jax.lax.pcast(x, axes, to="varying") if axes else x

@@ -26,7 +26,7 @@ _SMALL_LAYER = dataclasses.replace(
 def run(options: argparse.Namespace) -> int:
     problems, device = _problems(options), detection.current().device
     names = list(dict.fromkeys(options.only or (*OUR_BACKENDS, "levanter")))
-    calls = []
+    calls: list[dict[str, Any]] = []
     for problem in problems:
         trial = operations.of(problem).trials.Trial(problem, options.document_length)
         results = {name: _attempt(name, problem, trial) for name in names}
@@ -36,7 +36,9 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         report = {"device": device, "document_length": options.document_length, "calls": calls}
         print(json.dumps(report, indent=2))
-    return 0
+    ours = [x for call in calls for name, x in call["backends"].items() if name != "levanter"]
+    is_wrong = any(x.get("within_tolerance") is False for x in ours)
+    return 1 if is_wrong or any("failed_probes" in x for x in ours) else 0
 
 
 def _problems(options: argparse.Namespace) -> list[AnyProblem]:
@@ -58,25 +60,28 @@ def _problems(options: argparse.Namespace) -> list[AnyProblem]:
 
 def _attempt(name: str, problem: AnyProblem, trial: Any) -> dict[str, Any]:
     """A measurement, or the reasons why there is none."""
-    runner, machine = None, detection.current()
+    runner, machine, found = None, detection.current(), {}
     if name != "levanter":
         decision = probe.select_sound(Question(problem, request.parse(name)), machine)
+        if failed := decision.environment.failed_probes:
+            found["failed_probes"] = [f"{kernel}: {error}" for _, kernel, error in failed]
         if decision.implementation is None:
-            return {"declined": [str(objection) for _, objection in decision.passed_over]}
+            return found | {"declined": [str(objection) for _, objection in decision.passed_over]}
         runner = Runner(decision.implementation, machine)
     _progress(f"timing {name} on {problem}")
     try:
-        return timing.measure(trial, runner)
+        return found | timing.measure(trial, runner)
     except Exception as error:  # out of memory, or one of the calls that stock cannot make
-        return {"failed": [quote(error)]}
+        return found | {"failed": [quote(error)]}
 
 
 def _table(problem: AnyProblem, results: dict[str, dict[str, Any]]) -> str:
     stock = results.get("levanter", {}).get("milliseconds")
     rows, remarks = [], []
     for name, result in results.items():
+        for what in ("failed_probes", "declined", "failed"):
+            remarks += [f"{name} {what.replace('_', ' ')}: {why}" for why in result.get(what, ())]
         if "milliseconds" not in result:
-            remarks += [f"{name} {what}: {why}" for what in result for why in result[what]]
             continue
         speed = f"{stock / result['milliseconds']:.2f}x" if stock else None
         verdict = "above the tolerance" if result["within_tolerance"] is False else ""

@@ -16,7 +16,6 @@ from levattn.cli import OUR_BACKENDS
 MARKER = "levattn-finding:"
 """Starts a finding's line in a check's output, where libraries print as well."""
 
-_TIMEOUT_SECONDS = 14
 _TIMEOUT_VARIABLE = "LEVATTN_DOCTOR_TIMEOUT"
 
 
@@ -36,6 +35,7 @@ class _Check:
     """In the order in which it reports them."""
     fix: str
     """For when it dies."""
+    seconds: int = 14
 
 
 # One process takes all that needs the accelerator, which may admit only one.
@@ -43,6 +43,7 @@ _CHECKS = {
     "machine": _Check(
         ("jax", "devices", "driver", "cudnn_library", "build", *OUR_BACKENDS),
         "reinstall the package that the error names",
+        seconds=90,  # on a card that the build has only PTX for, the driver compiles the kernels
     ),
     "levanter": _Check(
         ("hook", "levanter", "patches"), "pip install --upgrade --pre marin-levanter marin-haliax"
@@ -86,7 +87,7 @@ def _run_check(name: str) -> list[Finding]:
 def _start(name: str, fix: str) -> tuple[str, str, str]:
     """The check's output, and the state and problem of a topic that it left unreported."""
     given = os.environ.get(_TIMEOUT_VARIABLE, "")
-    timeout = int(given) if given.isdecimal() else _TIMEOUT_SECONDS
+    timeout = int(given) if given.isdecimal() else _CHECKS[name].seconds
     try:
         process = subprocess.run(
             [sys.executable, "-m", "levattn.cli.doctor.checks", name],
@@ -97,7 +98,7 @@ def _start(name: str, fix: str) -> tuple[str, str, str]:
             timeout=timeout,
         )
     except subprocess.TimeoutExpired as expired:
-        problem = f"no answer in {timeout} s. Fix: on a slow machine, set {_TIMEOUT_VARIABLE}=120"
+        problem = f"no answer in {timeout} s. Fix: on a slow machine, set {_TIMEOUT_VARIABLE}=300"
         return (expired.stdout or b"").decode(errors="replace"), "timeout", problem
     status = process.returncode
     ending = signal.Signals(-status).name if status < 0 else f"status {status}"

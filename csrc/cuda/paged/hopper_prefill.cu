@@ -14,9 +14,7 @@ namespace levattn::cuda::hopper {
 namespace prefill {
 
 using namespace forward_pass;
-
-// With fewer rows a tile is mostly padding, and the decoding kernel spreads the keys over all SMs.
-constexpr int kMostDecodedRows = 64;
+using paged::kMostDecodedRows;
 
 template <class Element>
 struct PagedVariant : Variant<Element, Level::kExtras> {

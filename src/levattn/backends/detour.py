@@ -1,0 +1,73 @@
+"""Sends the rare inputs that a kernel cannot take to the reference. The device makes the choice."""
+
+import dataclasses
+from collections.abc import Callable, Set
+
+import jax
+import jax.numpy as jnp
+
+from levattn.backends.contract import Saved
+from levattn.backends.reference import passes as reference
+from levattn.backends.reference.tiling import in_any_example
+from levattn.machines.environment import Environment
+from levattn.problem import Problem
+from levattn.problem.operands import Gradients, Operands
+from levattn.problem.result import Result
+
+
+def forward(
+    flags: jax.Array,
+    usual: Callable[[], Saved],
+    problem: Problem,
+    machine: Environment,
+    operands: Operands,
+) -> Saved:
+    """Any of the flags asks for the detour. The stats gain whether it was taken."""
+
+    def detour() -> Saved:
+        blank = jax.tree.map(lambda x: jnp.zeros_like(operands.q, x.dtype, x.shape), stats)
+        return Saved(reference.forward(_rare(problem), machine, operands).result, blank)
+
+    stats, is_taken = jax.eval_shape(usual).stats, in_any_example(flags)
+    result, stats = _either(is_taken, detour, usual)
+    return Saved(result, (stats, is_taken))
+
+
+def backward(
+    flags: list[jax.Array],
+    usual: Callable[[Saved], Gradients],
+    problem: Problem,
+    machine: Environment,
+    operands: Operands,
+    saved: Saved,
+    cotangent: Result,
+    wanted: Set[str],
+) -> Gradients:
+    """It is taken if forward's was, or if one of the flags is set."""
+    stats, was_taken = saved.stats
+
+    def fast() -> Gradients:
+        found = usual(Saved(saved.result, stats))
+        return {name: found[name] for name in wanted}
+
+    def detour() -> Gradients:
+        again = reference.forward(_rare(problem), machine, operands)
+        found = reference.backward(_rare(problem), machine, operands, again, cotangent, wanted)
+        return {name: found[name].astype(x.dtype) for name, x in jax.eval_shape(fast).items()}
+
+    return _either(in_any_example(jnp.stack([was_taken, *flags])), detour, fast)
+
+
+def _either[T](is_taken: jax.Array, detour: Callable[[], T], usual: Callable[[], T]) -> T:
+    """The results cross flat. Else XLA gives both branches the reference's layout, and the usual
+    one pays for a transpose of each."""
+
+    def flat(branch: Callable[[], T]) -> Callable[[], T]:
+        return lambda: jax.tree.map(jnp.ravel, branch())
+
+    found = jax.lax.cond(is_taken, flat(detour), flat(usual))
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), found, jax.eval_shape(usual))
+
+
+def _rare(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, seldom_runs=True)
