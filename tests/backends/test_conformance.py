@@ -125,7 +125,7 @@ def test_huge_equal_logits_give_the_running_mean(backend, element, size):
 @pytest.mark.parametrize(("size", "dtype"), [(64, "bfloat16"), (128, "float32"), (256, "bfloat16")])
 def test_huge_logits_leave_the_gradients_right(backend, size, dtype):
     call, d_out = case(length=400, size=size, dtype=dtype, precision="default").draw()
-    if backend != "cudnn" and not declines(backend, call):  # docs/backends.md gives cuDNN's limit
+    if not declines(backend, call):
         run, share = both_passes(backend, call), 1 / np.arange(1, 401)[:, None, None]
         by_head = (d_out.astype("f4") * share)[:, ::-1].cumsum(1)[:, ::-1]
         for element in (64.0, 2.0**14, -(2.0**17), 2.0**50):

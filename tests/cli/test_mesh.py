@@ -7,15 +7,15 @@ import pytest
 
 from levattn import cli
 from levattn.cli import mesh
-from levattn.cli.bench import timing
 from levattn.sharding.context.halo import Halo
+from levattn.trials import running
 
 pytestmark = pytest.mark.usefixtures("quick_compiles", "devices")
 
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    monkeypatch.setattr(timing, "_SECONDS_A_BATCH", 0)
+    monkeypatch.setattr(running, "_SECONDS_A_TURN", 0)
 
 
 def test_every_split_agrees_with_one_device(capsys):

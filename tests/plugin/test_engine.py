@@ -32,6 +32,8 @@ LIMITS = {
 @pytest.fixture(autouse=True)
 def enabled():
     levattn.enable("auto")
+    with jax.set_mesh(make_mesh(jax.devices()[:1], data=1, model=1)):
+        yield
 
 
 @functools.cache

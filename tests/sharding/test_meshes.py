@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 import levattn
 from levattn import decision_log
 from levattn.backends import checkpoint_names
+from levattn.backends.cudnn import packed
 from levattn.machines import detection
 from levattn.machines.described import MACHINES
 from levattn.problem import oracle
@@ -115,7 +116,7 @@ def test_fused_backends_trace_with_local_shapes(monkeypatch, backend, kind):
     monkeypatch.setattr(
         detection, "holding", lambda _: MACHINES["h100" if backend == "cudnn" else "cpu"]
     )
-    monkeypatch.setenv("LEVATTN_SKIP_PROBE", "1")
+    monkeypatch.setattr(packed, "_prepare", lambda spec: 0)  # it would ask a GPU
     mesh = AbstractMesh((2, 2, 2), ("data", "context", "model"), (kind,) * 3)
     inputs, _ = arrays(q_len=512, kv_heads=1, size=64, dtype=jnp.bfloat16)
     if backend == "flash":

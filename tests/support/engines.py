@@ -35,7 +35,9 @@ def tiny_llama():
 
 def engine(max_seq_len, **limits):
     config = InferenceEngineConfig(max_seq_len, compute_dtype=jnp.float32, **limits)
-    return InferenceEngine.from_model_with_config(tiny_llama(), None, config, {})
+    # To size the cache on a GPU, Levanter needs a mapping, and with a mapping it needs a mesh.
+    mapping = None if jax.sharding.get_abstract_mesh().empty else {}
+    return InferenceEngine.from_model_with_config(tiny_llama(), None, config, mapping)
 
 
 def request(prompt, new_tokens, samples=1, stops=(), temperature=0.0, top_p=1.0, seed=0):

@@ -43,7 +43,7 @@ def backward(
     cotangent: Result,
     wanted: Set[str],
 ) -> Gradients:
-    """It is taken if forward's was, or if one of the flags is set."""
+    """It is taken if one of the flags is set, or if forward's was. None says that it has none."""
     stats, was_taken = saved.stats
 
     def fast() -> Gradients:
@@ -55,7 +55,8 @@ def backward(
         found = reference.backward(_rare(problem), machine, operands, again, cotangent, wanted)
         return {name: found[name].astype(x.dtype) for name, x in jax.eval_shape(fast).items()}
 
-    return _either(in_any_example(jnp.stack([was_taken, *flags])), detour, fast)
+    reasons = jnp.stack(jax.tree.leaves([was_taken, flags]))
+    return _either(in_any_example(reasons), detour, fast)
 
 
 def _either[T](is_taken: jax.Array, detour: Callable[[], T], usual: Callable[[], T]) -> T:

@@ -9,8 +9,8 @@ from levattn.problem import AnyProblem
 from levattn.request import AttentionBackend, Request
 
 _IMPRECISE = (
-    "has no precise gradients, so dq and dk may be off where one key takes most of the weight, or "
-    "logits pass 1e4. To demand them, set attention_precise_gradients: true"
+    "has no precise gradients, so dq and dk may be off where one key takes most of the weight. "
+    "To demand them, set attention_precise_gradients: true"
 )
 _UNTESTED = "We have not tested this card. `levattn check` tests every kernel on it"
 

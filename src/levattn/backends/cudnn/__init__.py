@@ -7,6 +7,9 @@ takes everything through JAX's primitives, and any mask but "causal" as a dense 
 import dataclasses
 from collections.abc import Set
 from functools import partial
+from types import ModuleType
+
+import jax.numpy as jnp
 
 from levattn.backends import detour, limits
 from levattn.backends.contract import Implementation, Saved, Tier
@@ -18,6 +21,9 @@ from levattn.problem import Problem
 from levattn.problem.operands import Gradients, Operands
 from levattn.problem.result import Result
 from levattn.request import AttentionBackend
+
+_HUGE = 2.0**12
+"""cuDNN recomputes the weights from a float32 log-sum-exp, which from here on is too coarse."""
 
 
 def _tier(skips_work: bool, machine: Environment) -> Tier:
@@ -31,7 +37,13 @@ def _packed_forward(problem: Problem, machine: Environment, operands: Operands) 
     return detour.forward(packed.misfits(operands), usual, problem, machine, operands)
 
 
-def _packed_backward(
+def _dense_forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
+    result, lse = passes.forward(dense, problem, machine, operands)
+    return Saved(result, (lse, None))
+
+
+def _backward(
+    route: ModuleType,
     problem: Problem,
     machine: Environment,
     operands: Operands,
@@ -40,9 +52,11 @@ def _packed_backward(
     wanted: Set[str],
 ) -> Gradients:
     def usual(own: Saved) -> Gradients:
-        return passes.backward(packed, problem, machine, operands, own, cotangent, wanted)
+        return passes.backward(route, problem, machine, operands, own, cotangent, wanted)
 
-    return detour.backward([], usual, problem, machine, operands, saved, cotangent, wanted)
+    lse = saved.stats[0]
+    is_huge = (jnp.isfinite(lse) & (jnp.abs(lse) >= _HUGE)).any()
+    return detour.backward([is_huge], usual, problem, machine, operands, saved, cotangent, wanted)
 
 
 DENSE = Implementation(
@@ -54,8 +68,8 @@ DENSE = Implementation(
     tier=lambda problem, machine: _tier(not Graph.of(problem).dense, machine),
     objections=needs.of_dense,
     repair=upgrade_cudnn,
-    forward=partial(passes.forward, dense),
-    backward=partial(passes.backward, dense),
+    forward=_dense_forward,
+    backward=partial(_backward, dense),
 )
 PACKED = dataclasses.replace(
     DENSE,
@@ -69,5 +83,5 @@ PACKED = dataclasses.replace(
     objections=needs.of_packed,
     notes=lambda *_: ["takes the documents in its packed layout"],
     forward=_packed_forward,
-    backward=_packed_backward,
+    backward=partial(_backward, packed),
 )
