@@ -33,7 +33,7 @@ CUDA_COMPILER := $(VENV)/cuda-plugin
 # cuDNN's headers, and nvcc where there is none. Their libraries must not meet JAX's own.
 GPU_TOOLS := $(VENV)/gpu-tools
 
-.PHONY: install demo test test-quick test-selection lint format
+.PHONY: install demo test test-thorough test-quick test-selection lint format
 
 install: $(INSTALLED)
 
@@ -42,6 +42,9 @@ demo: install
 
 test: install $(CUDA_COMPILER)
 	$(PYTEST)
+
+test-thorough: install $(CUDA_COMPILER)
+	$(PYTEST) --thorough
 
 test-quick: install
 	$(PYTEST) --dist load -k "not conformance or (flash and the_oracle and not 256)" \

@@ -53,7 +53,7 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("RAGGED_DOT_IMPL", "xla")
 
 pytest.register_assert_rewrite("support.cases")
-pytest_plugins = ["support.stand_ins"]
+pytest_plugins = ["support.effort", "support.stand_ins"]
 
 ON_REQUEST = {
     "huge": "needs tens of GB",

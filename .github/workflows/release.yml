@@ -9,6 +9,15 @@ permissions:
   contents: read
 
 jobs:
+  test:
+    runs-on: ubuntu-latest
+    container: nvidia/cuda:13.0.1-devel-ubuntu24.04
+    timeout-minutes: 45
+    steps:
+      - run: apt-get update && apt-get install -y --no-install-recommends git python3-dev python3-venv
+      - uses: actions/checkout@v4
+      - run: make test-thorough
+
   wheel:
     strategy:
       matrix:
@@ -35,7 +44,7 @@ jobs:
 
   publish:
     if: github.ref_type == 'tag'
-    needs: wheel
+    needs: [test, wheel]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import levattn
 from levattn.machines import detection, native
+from support import effort
 from support.cases import (
     CASES,
     assert_matches,
@@ -64,6 +65,7 @@ def assert_every_build_matches(every_build, call, d_out):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_every_build_conforms(every_build, name):
     for got in every_build(passes_of("flash", name), *drawn(name)):
         checker_of(name)(got)
@@ -73,7 +75,7 @@ def test_every_build_conforms(every_build, name):
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=60,
+    max_examples=effort.examples(60),
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(seed=st.integers(0, 2**20))
@@ -242,6 +244,7 @@ def with_threads(count):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_results_do_not_depend_on_the_thread_count():
     assert with_threads(1)[0] == with_threads(7)[0]
     assert len(set(with_threads(7)[0])) == 4, "each of the four calls repeats its bits"

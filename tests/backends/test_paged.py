@@ -25,7 +25,7 @@ MIXED = ((1, 700), (150, 150), (0, 40), (1, 1), (5, 133), (70, 401), (1, 256), (
 
 
 @pytest.fixture(params=["flash", "reference"])
-def backend(request, monkeypatch):
+def backend(request):
     skip_unless_hardware_runs(request.param)
     return request.param
 
@@ -91,6 +91,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(but="flash")
 def test_matches_the_oracle(backend, name):
     shape, options = CASES[name]
     call = draw(**shape)
@@ -189,6 +190,7 @@ def on_mesh(call, mesh, cache):
         ((AxisType.Explicit, AxisType.Auto), "model", True),
     ],
 )
+@pytest.mark.sampled(but="flash")
 def test_the_cache_stays_where_it_is_whatever_the_axes(backend, devices, kinds, axis, in_context):
     call, mesh = draw(), make_mesh(devices, kinds, model=2, tp=2)
     placed = on_mesh(call, mesh, P(None, None, axis))

@@ -64,11 +64,13 @@ def ours(backend, precise=None, machine=None):
 
 @pytest.mark.parametrize("name", peaked.CHANGES)
 @pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.sampled
 def test_within_twice_the_error_of_unfused_attention(backend, name):
     assert_precise(ours(backend), name)
 
 
 @pytest.mark.parametrize("name", peaked.CHANGES)
+@pytest.mark.sampled
 def test_with_the_references_16_bit_products(monkeypatch, name):
     monkeypatch.setattr(detection, "current", lambda: described.MACHINES["h100"])
     assert_precise(ours("reference", machine="h100"), name)

@@ -71,6 +71,7 @@ def test_the_build_is_recorded():
     ],
     ids=["no-plugin", "platforms", "hidden"],
 )
+@pytest.mark.sampled
 def test_a_gpu_that_jax_does_not_use_is_reported(tmp_path, plugin, variables, words):
     if detection.cuda_plugin():
         pytest.skip("here test_gpu_install_states.py hides the real plugin")

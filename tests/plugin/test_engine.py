@@ -18,7 +18,7 @@ hypothesis = pytest.importorskip("hypothesis")
 from hypothesis import strategies as st
 from levanter.inference import engine as levanter
 
-from support import engines
+from support import effort, engines
 from support.engines import assert_whole_and_right, prompt, request
 from support.meshes import make_mesh
 
@@ -64,13 +64,14 @@ def any_request(draw):
 
 @pytest.mark.parametrize("limits", LIMITS)
 @hypothesis.settings(
-    max_examples=30,
+    max_examples=effort.examples(30),
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 @hypothesis.given(requests=st.lists(any_request(), max_size=12))
+@pytest.mark.sampled
 def test_any_requests_under_tight_limits(limits, requests):
     own = engine(limits)
     assert_whole_and_right(requests, own.generate(requests))
@@ -83,7 +84,7 @@ def test_any_requests_under_tight_limits(limits, requests):
         [request(prompt(5, seed), 3) for seed in range(20)],
         [request(prompt(300, seed), 3) for seed in range(8)],
         [request(prompt(length), 4, samples=3) for length in (128, 129, 300)],
-        [request(prompt(4), 496)],
+        pytest.param([request(prompt(4), 496)], marks=pytest.mark.thorough),
     ],
     ids=["many", "long", "samples", "to the last token"],
 )

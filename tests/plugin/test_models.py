@@ -185,6 +185,7 @@ def through(backend, family, dtype):
 
 @pytest.mark.parametrize("backend", ["flash", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(but="flash")
 def test_float32_gives_stocks_results(family, backend):
     if backend == "flash" and jax.default_backend() == "gpu":
         with pytest.raises(levattn.BackendUnavailableError, match="got precision highest"):
@@ -197,6 +198,7 @@ def test_float32_gives_stocks_results(family, backend):
 
 @pytest.mark.parametrize("backend", ["flash", "cudnn"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_a_fused_backend_errs_no_more_than_twice_stocks_bfloat16(family, backend):
     if backend == "cudnn" and family in ("gemma2", "sinks"):
         with pytest.raises(

@@ -232,18 +232,21 @@ def test_tensor_parallel_equals_one_device(run):
     assert "q[4,64,2,8] kv_heads=1" in decision
 
 
+@pytest.mark.thorough
 def test_long_context_equals_one_device(run):
     run(long_context).assert_follows(run(one_device))
     (decision,) = run(long_context).log.decisions()
     assert "q[4,64,2,8] kv_heads=1" in decision and "use the strategy heads" in decision
 
 
+@pytest.mark.thorough
 def test_fp8_stays_near_float32(run):
     run(fp8).assert_follows(run(one_device), tolerance=2**-4)  # E4M3 rounds to 4 bits
     assert run(fp8).losses != run(one_device).losses
     assert run(fp8).log.summary["attention/backend"] == "flash"
 
 
+@pytest.mark.thorough
 def test_a_second_start_compiles_no_step(run):
     def hit(done):
         return any("cache hit for 'jit__train_step" in line for line in done.log.lines)
@@ -252,6 +255,7 @@ def test_a_second_start_compiles_no_step(run):
     run(second_start).assert_follows(run(one_device), first=KEPT_STEP + 1, tolerance=0)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_resumes_under_the_other_backend(run):
     run(other_backend).assert_follows(run(one_device), first=KEPT_STEP + 1)
     assert run(other_backend).log.summary["attention/backend"] == "reference"

@@ -14,7 +14,7 @@ from levattn.backends.runner import Runner
 from levattn.machines.described import MACHINES
 from levattn.problem import arguments, oracle
 from levattn.problem.operands import Operands
-from support import cudnn_double
+from support import cudnn_double, effort
 from support.cases import assert_matches, case, quick_jit
 
 seeded = functools.partial(settings, derandomize=True, deadline=None, database=None)
@@ -88,7 +88,7 @@ def compiled(backend, problem):
 @pytest.mark.parametrize(
     ("backend", "dtype"), [("reference", "float32"), ("flash", "float32"), ("cudnn", "float16")]
 )
-@seeded(max_examples=40)
+@seeded(max_examples=effort.examples(40))
 @given(mask=masks())
 def test_any_mask_matches_the_oracle(backend, dtype, mask):
     cudnn_double.install()
@@ -109,7 +109,7 @@ def tile_facts(problem, operands):
     return jax.lax.map(row, tiles.rows.indices())
 
 
-@seeded(max_examples=150)
+@seeded(max_examples=effort.examples(150))
 @given(mask=masks())
 def test_tiles_hold_exactly_the_visible_pairs_and_none_is_skipped(mask):
     call, _, problem = setting("float32")

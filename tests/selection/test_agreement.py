@@ -221,6 +221,7 @@ def start_trainer(rank, port, folder):
 
 
 @pytest.mark.parametrize("odd", [0, 1])
+@pytest.mark.sampled
 def test_a_variable_on_one_rank_stops_both_trainers(tmp_path, odd):
     pytest.importorskip("levanter")
     port = free_port()

@@ -104,6 +104,7 @@ CASES = {  # the strategy, the sizes, the options, and more arrays to differenti
 
 @pytest.mark.parametrize("backend", ["flash", "reference"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_four_shards_equal_the_oracle(devices, name, backend):
     chosen, sizes, options, floats = CASES[name]
     levattn.enable(backend, context_strategy=chosen)
@@ -154,6 +155,7 @@ def second_derivative(chosen=None):
 
 
 @pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
+@pytest.mark.sampled
 def test_under_vmap_with_a_second_derivative(devices, chosen):
     with jax.set_mesh(make_mesh(devices, context=4)):
         found = second_derivative(chosen)
@@ -356,6 +358,7 @@ def on_one_device(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["flash", "cudnn"])
 @pytest.mark.parametrize("chosen", ["heads", "gather", "halo"])
+@pytest.mark.sampled
 def test_every_shards_call_on_one_device(on_one_device, backend, chosen):
     """It needs no mesh, so it runs on one GPU too."""
     skip_unless_hardware_runs(backend)
@@ -370,6 +373,7 @@ def test_every_shards_call_on_one_device(on_one_device, backend, chosen):
 
 @pytest.mark.parametrize("backend", ["flash", "reference"])
 @pytest.mark.parametrize("chosen", ["heads", "gather"])
+@pytest.mark.sampled
 def test_eight_shards_are_as_accurate_as_one_device(on_one_device, backend, chosen):
     inputs, d_out = arrays(batch=1, q_len=512, heads=8, size=64, dtype=jnp.bfloat16)
     exact = oracle.evaluate(d_out, **inputs, causal=True)
