@@ -117,9 +117,9 @@ def devices():
     return found[:4]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def quick_compiles():
-    """For tests that compile many tiny programs, and run each once."""
+    """The tests compile many tiny programs, and run each once."""
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     yield

@@ -134,7 +134,7 @@ def test_flaxs_dropout_is_shared_by_examples_and_heads_if_it_says_so(shared):
     assert (kept == kept[:1, :, :1]).all() == shared
 
 
-def test_the_flax_example_learns(monkeypatch, capsys, quick_compiles):
+def test_the_flax_example_learns(monkeypatch, capsys):
     pytest.importorskip("flax.nnx")
     monkeypatch.setattr(sys, "argv", ["example", "--length", "32", "--steps", "12"])
     runpy.run_path(

@@ -21,7 +21,7 @@ def test_the_support_tables_are_current():
 
 
 @pytest.mark.parametrize("name", ["python-api.md", "architecture.md", "generation.md"])
-def test_the_examples_run(quick_compiles, name):
+def test_the_examples_run(name):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)
     assert any("assert" in example for example in examples)
     try:

@@ -251,6 +251,7 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_backward_spreads_one_key_head_over_the_pool():
     assert sum(share > 0.05 for share in with_threads(1)[1]) <= 2
     assert sum(share > 0.05 for share in with_threads(7)[1]) >= 4

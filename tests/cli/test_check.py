@@ -11,7 +11,7 @@ from support.stand_ins import wrong_gradient
 
 
 @pytest.fixture
-def few_features(monkeypatch, quick_compiles):
+def few_features(monkeypatch):
     monkeypatch.setattr(dense, "EVERY_FEATURE", dense.EVERY_FEATURE[:1])
     monkeypatch.setattr(paged, "EVERY_FEATURE", paged.EVERY_FEATURE[2:3])
 

@@ -8,8 +8,6 @@ import yaml
 
 from levattn import cli, decision_log, settings
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 LLAMA_70B = {
     "type": "llama",
     "max_seq_len": 8192,

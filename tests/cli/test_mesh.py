@@ -10,7 +10,7 @@ from levattn.cli import mesh
 from levattn.sharding.context.halo import Halo
 from levattn.trials import running
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "devices")
+pytestmark = pytest.mark.usefixtures("devices")
 
 
 @pytest.fixture(autouse=True)

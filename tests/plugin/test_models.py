@@ -198,7 +198,7 @@ def test_float32_gives_stocks_results(family, backend):
 
 @pytest.mark.parametrize("backend", ["flash", "cudnn"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled
+@pytest.mark.thorough
 def test_a_fused_backend_errs_no_more_than_twice_stocks_bfloat16(family, backend):
     if backend == "cudnn" and family in ("gemma2", "sinks"):
         with pytest.raises(

@@ -35,8 +35,6 @@ from support.meshes import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SPEC = P(None, "context")
 OFFSETS = np.array([5, -3])
 DROPOUT = {"dropout_rate": 0.3, "dropout_key": np.array([0, 7], np.uint32)}

@@ -27,8 +27,6 @@ from support.meshes import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 

@@ -15,7 +15,7 @@ from levattn.selection import probe, timing
 
 
 @pytest.fixture
-def pretend(monkeypatch, quick_compiles):
+def pretend(monkeypatch):
     """Call it with a card's name, and the passes to replace by backend. The rest are sound."""
     monkeypatch.delenv(probe.OFF_SWITCH)
 
