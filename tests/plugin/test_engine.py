@@ -32,6 +32,7 @@ LIMITS = {
 @pytest.fixture(autouse=True)
 def enabled():
     levattn.enable("auto")
+    engines.tiny_llama()  # other files share it, so it must not be made on this mesh
     with jax.set_mesh(make_mesh(jax.devices()[:1], data=1, model=1)):
         yield
 
