@@ -168,6 +168,7 @@ def test_bench(config_file, capsys):
     assert keys <= set(call["backends"]["flash"])
 
 
+@pytest.mark.thorough
 def test_doctor_as_a_module_and_the_variables_that_it_shows():
     variables = {"LEVATTN_DISABLE": "1", "LEVATTN_CPU_KERNEL": "portable"}
     done = python("-m", "levattn", "doctor", "--json", "--require", "flash", **variables)

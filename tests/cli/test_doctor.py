@@ -109,6 +109,7 @@ def check_the_engine_in(folder):
         (engine(), "ok", ""),
     ],
 )
+@pytest.mark.sampled
 def test_transformer_engines_states_are_told_apart(tmp_path, files, state, quoted):
     installs.write(tmp_path, files)
     finding = forked(check_the_engine_in, tmp_path)

@@ -43,6 +43,7 @@ def test_import_works_even_without_jax(tmp_path):
     ],
     ids=["absent", "garbage", "truncated"],
 )
+@pytest.mark.sampled
 def test_attention_survives_a_broken_module(tmp_path, damage, words):
     env = installs.copy_without_module(tmp_path)
     if damage:

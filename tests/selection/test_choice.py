@@ -89,6 +89,7 @@ def test_a_feature_that_a_backend_does_not_declare_is_an_objection(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_every_fix_can_be_acted_on(name):
     """Only a call that has stopped is sent to another backend, and each of its lines has a fix."""
     problem = problem_of(drawn(name)[0])
