@@ -29,26 +29,29 @@ from levattn.problem.operands import DIFFERENTIABLE, Gradients, Operands
 from levattn.problem.result import Result
 from levattn.request import AttentionBackend
 
-ForwardStep = Callable[[Operands], Saved]
-BackwardStep = Callable[[Operands, Saved, Result], Gradients]
+Steps = Callable[[Problem | None], Callable[..., Any]]
+"""Gives a backend's step for a call of these sizes, or with None for the route's own.
+
+Forward's takes the operands to `Saved`. Backward's takes those two and the cotangent to gradients.
+"""
 
 
 @dataclass(frozen=True)
 class Passes:
     """Makes a pass out of a backend's steps. Context parallelism takes several; this takes one."""
 
-    def forward(self, step: ForwardStep, operands: Operands) -> Saved:
-        return step(operands)
+    def forward(self, steps: Steps, operands: Operands) -> Saved:
+        return steps(None)(operands)
 
     def backward(
         self,
-        step: BackwardStep,
+        steps: Steps,
         operands: Operands,
         saved: Saved,
         cotangent: Result,
         wanted: frozenset[str],
     ) -> Gradients:
-        found = step(operands, saved, cotangent)
+        found = steps(None)(operands, saved, cotangent)
         return {name: found[name].astype(getattr(operands, name).dtype) for name in sorted(wanted)}
 
 
@@ -63,20 +66,29 @@ class Route:
     def forward(self, operands: Operands) -> Saved:
         return self.passes.forward(self.own(self.implementation.forward), operands)
 
-    def own(self, step: Any) -> Callable[..., Any]:
+    def own(self, step: Any) -> Steps:
         """One of the backend's steps, as a function of arrays."""
-        bound = functools.partial(step, self.problem, self.machine)
-        return sharded_vmap.locally(bound) if self.under_sharded_vmap else bound
+
+        def bound_to(call: Problem | None) -> Callable[..., Any]:
+            bound = functools.partial(step, self.resized(call), self.machine)
+            return sharded_vmap.locally(bound) if self.under_sharded_vmap else bound
+
+        return bound_to
+
+    def resized(self, call: Problem | None) -> Problem:
+        """The scale and `forward_only` are set after a strategy has drawn up its calls."""
+        own = self.problem
+        return dataclasses.replace(call or own, scale=own.scale, forward_only=own.forward_only)
 
     def plainly(self, operands: Operands, **changed: jax.Array) -> Result:
         """The same function, in a form that JAX can differentiate to any order."""
         if (name := self.implementation.backend) is not AttentionBackend.REFERENCE:
             warn_once(f"{name} has no forward-mode or second derivative, so reference computes it")
 
-        def step(operands: Operands) -> Saved:
-            return Saved(tangents.attend(self.problem, self.machine, operands), None)
+        def steps(call: Problem | None) -> Callable[[Operands], Saved]:
+            return lambda x: Saved(tangents.attend(self.resized(call), self.machine, x), None)
 
-        return self.passes.forward(step, operands._replace(**changed)).result
+        return self.passes.forward(steps, operands._replace(**changed)).result
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

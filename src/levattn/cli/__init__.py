@@ -108,6 +108,11 @@ def _parser() -> argparse.ArgumentParser:
         "--length", type=_positive, metavar="TOKENS", help="of a row (default: 4096 for each GPU)"
     )
     mesh.add_argument("--backend", type=_name, choices=("auto", *OUR_BACKENDS), default="auto")
+    ranks = mesh.add_argument_group("with several processes, start it on each")
+    ranks.add_argument("--distributed", action="store_true", help="find them as JAX does, in Slurm")
+    ranks.add_argument("--coordinator", metavar="HOST:PORT", help="or meet here, at rank 0")
+    ranks.add_argument("--processes", type=_positive, metavar="N")
+    ranks.add_argument("--rank", type=int, metavar="R")
     return parser
 
 

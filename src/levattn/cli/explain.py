@@ -23,6 +23,7 @@ def run(options: argparse.Namespace) -> int:
             "mesh": traced.mesh,
             "microbatch": traced.microbatch,
             "calls": [_as_json(decision) for decision in traced.decisions],
+            "advice": traced.advice,
         }
         print(json.dumps(report, indent=2))
     else:
@@ -37,6 +38,8 @@ def run(options: argparse.Namespace) -> int:
             print(f"\n{decision}")
             if kernel := _flash_kernel(decision):
                 print(f"  flash runs its {kernel} kernel")
+        if traced.advice:
+            print(f"\nlevattn: {traced.advice}")
     return 1 if any(decision.backend is None for decision in traced.decisions) else 0
 
 

@@ -1,4 +1,4 @@
-"""`levattn mesh`: every way to split a call over this machine's devices, checked and timed."""
+"""`levattn mesh`: every way to split a call over the devices, checked and timed."""
 
 import argparse
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tabulate import tabulate
 
@@ -38,7 +39,8 @@ class _Split:
 
 
 def run(options: argparse.Namespace) -> int:
-    count, machine = jax.local_device_count(), detection.current()
+    _join(options)
+    count, machine = jax.device_count(), detection.current()
     if count < 2:
         raise UsageError(
             f"needs several devices, got one {machine.device}. "
@@ -61,6 +63,9 @@ def run(options: argparse.Namespace) -> int:
             rows += _compare(splits, inputs, options.backend)
     except BackendUnavailableError as error:
         raise UsageError(str(error)) from None
+    status = 0 if all(row["agrees"] for row in rows) else 1
+    if jax.process_index():  # the first rank speaks for all
+        return status
     if options.json:
         print(json.dumps({"device": machine.device, "length": length, "meshes": rows}, indent=2))
     else:
@@ -68,7 +73,22 @@ def run(options: argparse.Namespace) -> int:
             f"Forward + backward of packed rows of {length} tokens, on {count} x {machine.device}"
         )
         print(tabulate(rows, "keys", "plain", floatfmt=("", "", ".2f", ".2f", ".1e")))
-    return 0 if all(row["agrees"] for row in rows) else 1
+    return status
+
+
+def _join(options: argparse.Namespace) -> None:
+    given = options.coordinator, options.processes, options.rank
+    if given.count(None) not in (0, 3):
+        raise UsageError(f"--coordinator, --processes and --rank go together, got {given}")
+    if None not in given and not 0 <= options.rank < options.processes:
+        raise UsageError(f"--rank must be from 0 to {options.processes - 1}, got {options.rank}")
+    if options.distributed or None not in given:
+        try:
+            jax.distributed.initialize(*given, coordinator_bind_address=options.coordinator)
+        except ValueError as error:
+            raise UsageError(
+                f"JAX finds no cluster ({error}). Fix: pass --coordinator, --processes and --rank"
+            ) from None
 
 
 def _splits(count: int) -> Iterator[_Split]:
@@ -80,14 +100,16 @@ def _splits(count: int) -> Iterator[_Split]:
 
 
 def _compare(splits: Iterable[_Split], inputs: Trial, backend: str) -> Iterator[dict[str, Any]]:
-    alone, expected = _measure(_Split((1, 1, 1)), inputs, backend)
+    alone, results = _measure(_Split((1, 1, 1)), inputs, backend)
+    expected = jax.device_get(results)
     for split in splits:
         decision_log.reset()
         milliseconds, found = _measure(split, inputs, backend)
-        worst = float(np.max(jax.tree.leaves(jax.tree.map(_distance, found, expected))))
+        own = jax.tree.leaves(jax.tree.map(_distance, found, expected))
+        worst = float(np.max(multihost_utils.process_allgather(np.max(own))))
         yield {
             "mesh": str(split),
-            "backend": decision_log.decisions()[0].backend,
+            "backend": next((each.backend for each in decision_log.decisions()), None),
             "ms": milliseconds,
             "one_device_ms": alone,
             "distance": worst,
@@ -97,22 +119,31 @@ def _compare(splits: Iterable[_Split], inputs: Trial, backend: str) -> Iterator[
 
 def _measure(split: _Split, inputs: Trial, backend: str) -> tuple[float, Any]:
     """Milliseconds, and the output with the gradients."""
-    devices = np.array(jax.local_devices()[: math.prod(split.sizes)])
+    is_alone = math.prod(split.sizes) == 1
+    devices = np.array(jax.local_devices()[:1] if is_alone else jax.devices())
     mesh = Mesh(devices.reshape(split.sizes), _AXES)
 
     def place(x: jax.Array) -> jax.Array:
-        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*_AXES[: x.ndim])))
+        sharding = NamedSharding(mesh, PartitionSpec(*_AXES[: x.ndim]))
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
     options: Any = {"backend": backend, "context_strategy": split.strategy}
     both_passes = inputs.program(lambda _, **call: api.attention(**call, **options))
     placed = jax.tree.map(place, inputs.arguments)
-    with jax.set_mesh(mesh):
-        seconds = running.race([lambda: both_passes(*placed)])[0]
-        return 1000 * seconds, jax.device_get(both_passes(*placed))
+
+    def step() -> Any:
+        with jax.set_mesh(mesh):
+            return both_passes(*placed)
+
+    return 1000 * running.race([step], agree=multihost_utils.broadcast_one_to_all)[0], step()
 
 
-def _distance(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """That of the worst token, over its own size. Small tokens count as of the usual size."""
-    found, expected = found.astype(np.float32), expected.astype(np.float32)
-    sizes = np.linalg.norm(expected, axis=(2, 3))
-    return (np.linalg.norm(found - expected, axis=(2, 3)) / np.maximum(sizes, sizes.mean())).max()
+def _distance(found: jax.Array, expected: np.ndarray) -> float:
+    """That of this rank's worst token, over its own size. Small ones count as of the usual size."""
+
+    def of_shard(shard: Any) -> np.ndarray:
+        ours, exact = (np.asarray(x, np.float32) for x in (shard.data, expected[shard.index]))
+        sizes = np.linalg.norm(exact, axis=(2, 3))
+        return (np.linalg.norm(ours - exact, axis=(2, 3)) / np.maximum(sizes, sizes.mean())).max()
+
+    return float(np.max([of_shard(shard) for shard in found.addressable_shards]))

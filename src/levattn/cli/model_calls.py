@@ -14,6 +14,7 @@ from levattn import request, serve, settings
 from levattn.cli import UsageError, configs
 from levattn.machines.environment import Environment
 from levattn.objection import quote
+from levattn.plugin import advice
 from levattn.selection.decision import Decision
 
 _VOCABULARY = 1024
@@ -28,6 +29,7 @@ class Run:
     microbatch: int | None
     """Over all devices. None when sampling."""
     decisions: list[Decision]
+    advice: str | None
 
     def __str__(self) -> str:
         devices = math.prod(self.mesh.values())
@@ -54,7 +56,7 @@ def trace(options: argparse.Namespace, machine: Environment | None = None, devic
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(f"cannot trace the model of {options.config}: {quote(error)}") from error
     distinct = list(dict.fromkeys(decisions))
-    return Run(has_key, dict(mesh.shape), microbatch, distinct)
+    return Run(has_key, dict(mesh.shape), microbatch, distinct, advice.on_saving(config, model))
 
 
 def _mesh(trainer: Any, asked: int | None, available: int) -> AbstractMesh:

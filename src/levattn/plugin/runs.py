@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from levattn import jax_private, settings
+from levattn.objection import warn_once
 from levattn.plugin import config as configs
 from levattn.request import RequestLike
 from levattn.selection import ranks
@@ -59,7 +60,16 @@ def main(stock: Callable[..., Any], fn: Any = None, **options: Any) -> Any:
 def initialize(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     configs.mark_trainers(config)  # a field may have been assigned since
     _start(configs.settings_of(config) or configs.settings_of(getattr(config, "trainer", None)))
-    return stock(config, *args, **kwargs)
+    result = stock(config, *args, **kwargs)
+    # A checkpoint's own shape is not known yet. `levattn explain` reads it.
+    if settings.current().request is not None and not getattr(config, "use_hf_model_config", False):
+        from levattn.plugin import advice
+
+        if (text := advice.on_saving(config, getattr(config, "model", None))) and (
+            jax.process_index() == 0
+        ):
+            warn_once(text)
+    return result
 
 
 def initialize_trainer(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,8 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from levattn.backends.runner import Runner
 from levattn.objection import NO_REMARKS, Objection, Remarks
 from levattn.problem.operands import DECLARATIONS
+from levattn.sharding.context.by_reach import ByReach
+from levattn.sharding.context.halo import Halo
 from levattn.sharding.context.rounds import InRounds
 from levattn.sharding.context.strategy import Strategy
 from levattn.sharding.placement import Axes
@@ -33,6 +35,8 @@ class Cut:
     """Axes that the `shard_map` leaves alone."""
     strategy: Strategy | None = None
     """Set when several devices split the length."""
+    halos: tuple[Halo, ...] = ()
+    """To take in its place, if the spans prove short enough at run time."""
     remarks: Remarks = NO_REMARKS
     objections: tuple[Objection, ...] = ()
 
@@ -98,4 +102,8 @@ class Cut:
             operands = operands._replace(k=k, v=v)
         if self.strategy is None:
             return runner.attend(self.local, operands)
-        return runner.attend(self.local, operands, InRounds(self.strategy))
+        devices = jax.sharding.get_abstract_mesh().manual_axes
+        by_reach = ByReach(self.halos, self.strategy, devices)
+        return runner.attend(
+            self.local, operands, by_reach if self.halos else InRounds(self.strategy)
+        )

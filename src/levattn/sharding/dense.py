@@ -40,6 +40,14 @@ def cut_for(
         of_keys = {*placement.axes_of(operands.k, mesh)[1], *mesh.auto_axes}
         keys_are_split = of_keys >= set(splits[1]) and problem.kv_len % shards == 0
         chosen, why = context.choose(cut.row, positions, shards, keys_are_split, strategy)
+        # The devices that a sharded vmap has taken could not be made to agree on a branch.
+        if (
+            strategy is ContextStrategy.AUTO
+            and not vmapped
+            and (halos := context.halos_beside(chosen))
+        ):
+            why += f". Where key ranges reach at most {halos[-1].width} keys, they use halo"
+            cut = dataclasses.replace(cut, halos=halos)
     return dataclasses.replace(cut, strategy=chosen, remarks=Remarks(why, _waste(free, wanted)))
 
 

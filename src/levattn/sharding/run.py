@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from levattn import jax_private
+from levattn.backends import varying
 from levattn.backends.runner import Runner
 from levattn.sharding import placement
 from levattn.sharding.cut import Cut
@@ -35,7 +36,7 @@ def _run_sharded(runner: Runner, cut: Cut, operands: Any) -> Any:
     return jax.shard_map(
         # If the caller's shard_map left us some axes, JAX cannot lower residuals that vary over
         # both its axes and ours. So keep none.
-        jax.checkpoint(body) if _varying(operands.q) else body,
+        jax.checkpoint(body) if varying.axes_of(operands.q) else body,
         mesh=mesh,
         axis_names=axes,
         in_specs=(specs,),
@@ -45,19 +46,10 @@ def _run_sharded(runner: Runner, cut: Cut, operands: Any) -> Any:
     )(operands)
 
 
-def _varying(x: jax.Array) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
 def _vary_alike(operands: Any) -> Any:
     """Makes every operand vary over the same manual axes, as a custom call requires.
 
     The transpose of this cast sums the gradients of what the shards share, such as the sinks.
     """
-    union = frozenset[str]().union(*map(_varying, jax.tree.leaves(operands)))
-
-    def cast(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(union - _varying(x)))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(cast, operands)
+    union = frozenset[str]().union(*map(varying.axes_of, jax.tree.leaves(operands)))
+    return jax.tree.map(lambda x: varying.over(x, union), operands)

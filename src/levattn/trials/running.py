@@ -43,15 +43,20 @@ def fault(trial: Any, each: Implementation, machine: Environment) -> str | None:
     return next((f"{what} is off by {by}" for what, by in found.items() if not by.ok), None)
 
 
-def race(calls: Sequence[Callable[[], Any]], deadline: float = math.inf) -> list[float]:
+def race(
+    calls: Sequence[Callable[[], Any]],
+    deadline: float = math.inf,
+    agree: Callable[[int], Any] = int,
+) -> list[float]:
     """The median seconds of each. They take turns, so that a card that warms up slows all alike.
 
-    After `deadline`, on `time.monotonic`, no further round begins.
+    After `deadline`, on `time.monotonic`, no further round begins. Ranks whose calls hold a
+    collective must `agree` on how often to repeat it.
     """
     for call in calls:
         _seconds_each(call, 1)  # the first call loads kernels and allocates
     rounds = [[_seconds_each(call, 1) for call in calls]]
-    counts = [1 + int(_SECONDS_A_TURN / seconds) for seconds in rounds[0]]
+    counts = [int(agree(1 + int(_SECONDS_A_TURN / seconds))) for seconds in rounds[0]]
     while len(rounds) <= _ROUNDS and time.monotonic() < deadline:
         rounds.append(list(map(_seconds_each, calls, counts)))
     return [statistics.median(times) for times in zip(*(rounds[1:] or rounds), strict=True)]

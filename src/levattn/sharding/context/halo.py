@@ -1,5 +1,7 @@
 """Under a window, each shard keeps its queries and fetches only the keys that they can reach."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,14 +13,20 @@ from levattn.request import ContextStrategy
 from levattn.sharding.context.strategy import Strategy, axis_of
 
 
+@dataclass(frozen=True)
 class Halo(Strategy):
+    width: int | None = None
+    """Stands in for a window, once the spans have proved at run time to reach no further."""
+    turns: int = 1
+    """Its `rounds`. Beside a strategy that takes several, one would set the peak of memory."""
+
     name = ContextStrategy.HALO
 
     def objection(self) -> Objection | None:
         p = self.row
-        if p.window is None and p.bidirectional_window is None:
+        if self.width is None and p.window is None and p.bidirectional_window is None:
             return Objection("the call has no window that is known at trace time")
-        if p.shifted:
+        if self.width is None and p.shifted:
             return Objection("a causal offset moves the window by an unknown distance")
         if p.q_len != p.kv_len:
             return Objection(f"the {p.kv_len} keys are not those of the {p.q_len} queries")
@@ -31,15 +39,26 @@ class Halo(Strategy):
         """How many keys a shard needs from before its block, and from after it."""
         p = self.row
         others = p.q_len - self.own_length
+        if self.width is not None:
+            return self.width, 0 if p.causal and not p.shifted else self.width
         radius = others if p.bidirectional_window is None else min(p.bidirectional_window, others)
         if p.window is not None:
             return min(p.window - 1, radius), 0
         return radius, 0 if p.causal else radius
 
     @property
+    def rounds(self) -> int:
+        return self.turns
+
+    @property
     def call(self) -> Problem:
-        keys = self.own_length + sum(self.reach)
-        return self.piece(q_len=self.own_length, kv_len=keys, shifted=True)
+        return self.piece(
+            q_len=self.own_length,
+            kv_len=self.own_length + sum(self.reach),
+            heads=self.row.heads // self.rounds,
+            kv_heads=self.row.kv_heads // self.rounds,
+            shifted=True,
+        )
 
     def send(self, name: str, x: jax.Array) -> list[jax.Array]:
         before, after = self.reach

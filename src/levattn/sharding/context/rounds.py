@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from levattn.backends.contract import Saved
-from levattn.backends.derivatives import BackwardStep, ForwardStep, Passes
+from levattn.backends.derivatives import Passes, Steps
 from levattn.problem.operands import Gradients, Operands
 from levattn.problem.result import Result
 from levattn.sharding.context.strategy import Strategy, axis_of
@@ -29,7 +29,9 @@ Share = Callable[[str, jax.Array], jax.Array]
 class InRounds(Passes):
     strategy: Strategy
 
-    def forward(self, step: ForwardStep, operands: Operands) -> Saved:
+    def forward(self, steps: Steps, operands: Operands) -> Saved:
+        step = steps(self.strategy.call)
+
         def one_round(share: Share, _: None) -> tuple[Named, Any]:
             own = _map(share, operands)
             saved = [step(call) for call in self.calls(own)]
@@ -44,12 +46,14 @@ class InRounds(Passes):
 
     def backward(
         self,
-        step: BackwardStep,
+        steps: Steps,
         operands: Operands,
         saved: Saved,
         cotangent: Result,
         wanted: frozenset[str],
     ) -> Gradients:
+        step = steps(self.strategy.call)
+
         def one_round(share: Share, stats: Any) -> tuple[Named, None]:
             own = _map(share, operands)
             leaves, structure = jax.tree.flatten((saved.result, cotangent))
