@@ -13,6 +13,7 @@ from levattn.backends.reference.tiling import Tiling
 from levattn.backends.runner import Runner
 from levattn.machines.described import MACHINES
 from levattn.problem import arguments, oracle
+from levattn.problem import masks as problem_masks
 from levattn.problem.operands import Operands
 from support import cudnn_double, effort
 from support.cases import assert_matches, case, quick_jit
@@ -133,3 +134,11 @@ def test_every_empty_tile_of_a_causal_packed_row_is_skipped(sizes, window, names
     _, operands = arguments.normalise(**call, window=window, segment_ids=(ids, ids[:KV_LEN]))
     visible, occupied = jax.device_get(tile_facts(problem, operands))
     np.testing.assert_array_equal(occupied, visible.any((2, 3, 4, 5, 6)))
+
+
+def test_spans_within_documents_need_only_the_masks():
+    """benchmarks/context.py counts the work of long rows without their q, k and v."""
+    x, ids = np.zeros((1, 4, 1, 8), "f4"), np.int32([0, 0, 1, 1])
+    operands = arguments.normalise(x, x, x, causal=True, segment_ids=ids)[1]
+    begins, ends = problem_masks.within_documents(operands._replace(q=None, k=None, v=None))
+    assert (begins.tolist(), ends.tolist()) == ([[0, 0, 2, 2]], [[1, 2, 3, 4]])

@@ -59,7 +59,7 @@ def within_documents(operands: Operands, unroll: bool = False) -> Spans:
 def _in_order_of_ids(operands: Operands, unroll: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The keys sorted by id and position. In that order each query sees one run: where it begins,
     and where it ends."""
-    batch, kv_len = operands.k.shape[:2]
+    batch, kv_len = (operands.k if operands.kv_ids is None else operands.kv_ids).shape[:2]
     positions = jnp.zeros_like(operands.span_ends, shape=(batch, kv_len))
     positions += jnp.arange(kv_len, dtype=jnp.int32)[None]
     if operands.q_ids is None or operands.kv_ids is None:
