@@ -60,12 +60,8 @@ def _is_slow_fallback(decision: Decision) -> bool:
     machine, chosen = decision.environment, decision.implementation
     if not decision.passed_over or chosen is None:
         return False
-    lost = {backend for backend, _ in decision.passed_over}
-    if (
-        machine.platform == "cuda"
-        and lost & {AttentionBackend.FLASH}
-        and install.is_broken(machine)
-    ):
+    loses_flash = AttentionBackend.FLASH in dict(decision.passed_over)
+    if machine.platform == "cuda" and loses_flash and install.is_broken(machine):
         return True
     if chosen.backend is AttentionBackend.REFERENCE:
         return machine.platform != "cpu" or machine.idle_gpu is not None

@@ -25,11 +25,11 @@ def forward(
     """Any of the flags asks for the detour. The stats gain whether it was taken."""
 
     def detour() -> Saved:
-        blank = jax.tree.map(lambda x: jnp.zeros_like(operands.q, x.dtype, x.shape), stats)
+        blank = jax.tree.map(lambda x: jnp.zeros_like(operands.q, x.dtype, x.shape), shapes.stats)
         return Saved(reference.forward(_rare(problem), machine, operands).result, blank)
 
-    stats, is_taken = jax.eval_shape(usual).stats, in_any_example(flags)
-    result, stats = _either(is_taken, detour, usual)
+    shapes, is_taken = jax.eval_shape(usual), in_any_example(flags)
+    result, stats = _either(is_taken, detour, usual, shapes)
     return Saved(result, (stats, is_taken))
 
 
@@ -53,13 +53,15 @@ def backward(
     def detour() -> Gradients:
         again = reference.forward(_rare(problem), machine, operands)
         found = reference.backward(_rare(problem), machine, operands, again, cotangent, wanted)
-        return {name: found[name].astype(x.dtype) for name, x in jax.eval_shape(fast).items()}
+        return {name: found[name].astype(x.dtype) for name, x in shapes.items()}
 
-    reasons = jnp.stack(jax.tree.leaves([was_taken, flags]))
-    return _either(in_any_example(reasons), detour, fast)
+    shapes, reasons = jax.eval_shape(fast), jnp.stack(jax.tree.leaves([was_taken, flags]))
+    return _either(in_any_example(reasons), detour, fast, shapes)
 
 
-def _either[T](is_taken: jax.Array, detour: Callable[[], T], usual: Callable[[], T]) -> T:
+def _either[T](
+    is_taken: jax.Array, detour: Callable[[], T], usual: Callable[[], T], shapes: T
+) -> T:
     """The results cross flat. Else XLA gives both branches the reference's layout, and the usual
     one pays for a transpose of each."""
 
@@ -67,7 +69,7 @@ def _either[T](is_taken: jax.Array, detour: Callable[[], T], usual: Callable[[],
         return lambda: jax.tree.map(jnp.ravel, branch())
 
     found = jax.lax.cond(is_taken, flat(detour), flat(usual))
-    return jax.tree.map(lambda x, like: x.reshape(like.shape), found, jax.eval_shape(usual))
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), found, shapes)
 
 
 def _rare(problem: Problem) -> Problem:

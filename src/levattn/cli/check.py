@@ -21,7 +21,7 @@ from levattn.machines.environment import Environment, cudnn_release
 from levattn.problem import AnyProblem
 from levattn.selection import probe
 from levattn.selection.choice import Candidate, Question, candidates
-from levattn.trials import running
+from levattn.trials import running, values
 
 _MOST_THREADS = 8
 
@@ -53,7 +53,8 @@ def _check(machine: Environment, question: Question) -> dict[str, Any]:
     @functools.cache  # the implementations share a trial, and so the oracle's results
     def trial_of(problem: AnyProblem) -> Any:
         bounded = trials.bounded(problem)
-        return trials.Trial(bounded, max(probe.DOCUMENT_LENGTH, getattr(bounded, "kv_len", 0) // 6))
+        median = values.median_document(getattr(bounded, "kv_len", 0))
+        return trials.Trial(bounded, max(probe.DOCUMENT_LENGTH, median))
 
     def outcome(candidate: Candidate) -> dict[str, Any]:
         each = candidate.implementation

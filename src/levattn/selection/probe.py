@@ -27,12 +27,13 @@ def select_sound(
     offer: Callable[[Question, Environment], list[Candidate]] = candidates,
 ) -> Decision:
     """The decision for a local machine, after any timing, once its choice has passed the probe."""
-    times = timing.times_for(question, machine, offer(question, machine))
-    question, known = dataclasses.replace(question, times=times), machine
-    while (decision := select(question, known, offer(question, known))).implementation and (
+    offered, known = offer(question, machine), machine
+    question = dataclasses.replace(question, times=timing.times_for(question, machine, offered))
+    while (decision := select(question, known, offered)).implementation and (
         failed := failures(machine, [(question.problem, decision.implementation)])
     ):
         known = dataclasses.replace(known, failed_probes=known.failed_probes + failed)
+        offered = offer(question, known)
     return decision
 
 

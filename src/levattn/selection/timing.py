@@ -20,7 +20,7 @@ from levattn.request import AttentionBackend
 from levattn.selection import timing_cache
 from levattn.selection.choice import Candidate, Question, rank
 from levattn.selection.decision import Times
-from levattn.trials import dense, running
+from levattn.trials import dense, running, values
 
 SWITCH = "LEVATTN_TIMING"
 _SWITCHED = {"": None, "auto": None} | {
@@ -33,8 +33,6 @@ _SECONDS, _SECONDS_TO_COMPILE, _SECONDS_TO_START_A_ROUND = 15.0, 10.0, 13.0
 _MOST_BYTES = 2**31
 _LEAST_PRODUCTS = 2**30
 """Below this a time is that of launching the kernels."""
-_DOCUMENTS_A_ROW = 6
-"""The real ones are unknown at trace time. On rows of 4,096 this is the median of web text."""
 
 
 def times_for(question: Question, machine: Environment, offered: Sequence[Candidate]) -> Times:
@@ -87,7 +85,7 @@ def _measure(problem: Problem, rivals: Sequence[Implementation], machine: Enviro
     """Of those that compile in time and fit. A fault is for the probe to report."""
     start = time.monotonic()
     threads = futures.ThreadPoolExecutor(len(rivals) + 1, thread_name_prefix="levattn-timing")
-    median = max(problem.kv_len // _DOCUMENTS_A_ROW, 1)
+    median = values.median_document(problem.kv_len)
     trial = threads.submit(dense.Trial, problem, median).result()  # outside the caller's trace
     builds = {each.name: threads.submit(running.build, trial, each, machine) for each in rivals}
     futures.wait(builds.values(), start + _SECONDS_TO_COMPILE - time.monotonic())

@@ -16,6 +16,11 @@ def normal(
     return np.resize(drawn.astype(dtype), shape)
 
 
+def median_document(row_length: int) -> int:
+    """For where the real documents are unknown. On rows of 4,096 it is near that of web text."""
+    return max(row_length // 6, 1)
+
+
 def documents(batch: int, length: int, median: int) -> np.ndarray:
     """Segment ids for documents of log-normal length, cut into rows."""
     sizes = np.random.default_rng(0).lognormal(np.log(median), 1.0, batch * length)

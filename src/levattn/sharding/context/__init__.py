@@ -57,7 +57,8 @@ def _pays(halo: Halo) -> bool:
     """The first shard has less to do under a wide window. Packed shards differ more, once a block
     holds only a few windows."""
     row, reach = halo.row, sum(halo.reach)
-    is_uneven = row.packed and 8 * reach > halo.own_length and row.heads % halo.shards == 0
+    heads = Heads(row, halo.axes, halo.shards, halo.keys_are_split)
+    is_uneven = row.packed and 8 * reach > halo.own_length and heads.objection() is None
     return 6 * reach <= row.q_len and not is_uneven
 
 
