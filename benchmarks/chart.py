@@ -1,6 +1,6 @@
-"""Draws a chart of docs/performance.md from the results of `attention.py` or `training.py`.
+"""Draws a chart from the results of `attention.py` or `training.py`.
 
-python benchmarks/chart.py docs/performance.json docs/performance.svg
+python benchmarks/chart.py build/gpu/performance.json performance.svg
 
 It needs matplotlib.
 """
