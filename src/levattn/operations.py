@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from types import ModuleType
 
-from levattn.backends import cudnn, flash, reference
+from levattn.backends import cudnn, flash, one_key, reference
 from levattn.backends.contract import Implementation, Tier
 from levattn.objection import Objection
 from levattn.problem import AnyProblem, PagedProblem, Problem
@@ -50,7 +50,7 @@ DENSE = Operation(
     "q",
     dense_cut,
     dense_trials,
-    (reference.DENSE, *flash.DENSE, cudnn.PACKED, cudnn.DENSE),
+    (reference.DENSE, one_key.DENSE, *flash.DENSE, cudnn.PACKED, cudnn.DENSE),
 )
 PAGED = Operation(
     PagedProblem, "kv_pages", paged_cut, paged_trials, (reference.PAGED, *flash.PAGED, _NO_CUDNN)

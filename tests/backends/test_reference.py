@@ -184,7 +184,8 @@ def test_float16_scores_match_the_oracle(as_on_a_gpu, name):
 )
 def test_only_a_product_of_two_matrices_has_a_16_bit_result(as_on_a_gpu, queries, keys, rounded):
     call, d_out = case(length=queries, kv_length=keys, heads=1, kv_heads=1, causal=False).draw()
-    call = call | {"precise_gradients": False}
+    # With a cap, which keeps a single key from being served as a copy.
+    call = call | {"precise_gradients": False, "soft_cap": 30.0}
     program = both_passes("reference", call).compiled.trace(*split(call)[:2], d_out).jaxpr
     results = set(re.findall(r":(\w+)\[[\d,]*\] = dot_general", str(program)))
     assert results == ({"f32", "f16", "bf16"} if rounded else {"f32"})

@@ -399,10 +399,11 @@ def test_whoever_hides_the_gpu_gets_the_cpu_kernel():
     assert decision.backend == "flash" and reasons(decision, "cudnn") == str(hidden)
 
 
-def test_on_a_cpu_flash_takes_every_call():
+def test_on_a_cpu_flash_takes_every_call_that_is_more_than_a_copy():
+    copies = {"length-1", "one-key", "one-key-partly-hidden"}
     for name, case in CASES.items():
         decision = select(problem_of(case.draw()[0]), machine("cpu"), request.AUTO)
-        assert decision.backend == "flash", name
+        assert decision.implementation.name == ("one-key" if name in copies else "cpu"), name
 
 
 @pytest.mark.parametrize(

@@ -232,6 +232,15 @@ CASES = {
     "lengths-100-384": case(length=100, kv_length=384, size=128),
     "lengths-384-128": case(length=384, kv_length=128),
     "lengths-300-70-window": case(length=300, kv_length=70, window=40),
+    "one-key": case(length=77, kv_length=1, causal=False, value_size=24),
+    "one-key-partly-hidden": case(
+        length=77,
+        kv_length=1,
+        causal=False,
+        segment_ids=(documents(2, 77, 30), np.zeros((2, 1), "i4")),
+        mask=np.random.default_rng(4).random((2, 4, 77, 1)) < 0.7,
+    ),
+    "one-key-with-lse": case(length=77, kv_length=1, causal=False, return_lse=True),
     "cross-attention": case(length=77, kv_length=450, causal=False),
     "packed": case(length=700, size=128, segment_ids=LONG_PACKED),
     "packed-not-causal": case(length=700, causal=False, segment_ids=LONG_PACKED),
@@ -270,6 +279,8 @@ CASES = {
     "size-32-value-72": case(size=32, value_size=72),
     "size-320": case(length=70, size=320),
     "size-512": case(length=333, size=512, segment_ids=documents(2, 333, 90), return_lse=True),
+    "size-384": case(length=333, size=384, segment_ids=documents(2, 333, 90), return_lse=True),
+    "size-264-split-keys": case(length=3, kv_length=1100, size=264, causal=False),
     "size-512-split-keys": case(length=3, kv_length=1100, size=512, causal=False),
     "size-64-value-400-float32": case(
         heads=6, value_size=400, dtype="float32", precision="default"
@@ -320,6 +331,10 @@ CASES = {
     "dropout": case(length=333, size=128, dropout_rate=0.5),
     "deterministic": case(length=700, size=128, segment_ids=LONG_PACKED, deterministic=True),
     "bias-float32": case(bias=normal(2, 4, 200, 200)),
+    "bias-unshared": case(length=333, kv_length=270, bias=normal(2, 4, 333, 270, dtype="bfloat16")),
+    "bias-unshared-128-everything": case(
+        size=128, dtype="float16", bias=normal(2, 4, 200, 200, dtype="float16"), **_EVERYTHING
+    ),
     "bias-on-keys": case(causal=False, bias=normal(4, 1, 200, dtype="bfloat16")),
     "bias-on-queries": case(soft_cap=2.0, bias=normal(2, 1, 200, 1, dtype="float16")),
     "bias-shared-128": case(length=333, size=128, bias=normal(333, 333, dtype="bfloat16")),
@@ -372,6 +387,10 @@ CASES = {
         **{"mask": coins(2, 1, 1, 333), "bias": normal(4, 7, 333)},
         **_EVERYTHING | {"causal_offset": np.array([300, -3], np.int32)},
     ),
+    "step-long-cache": case(
+        **{"length": 2, "kv_length": 3001, "causal": False, "spread": 3.0, "sinks": SINKS},
+        **{"mask": patches(2, 1, 1, 3001), "bias": normal(4, 1, 3001, dtype="bfloat16")},
+    ),
     "short-rows-bias": case(
         batch=40, length=49, size=32, causal=False, bias=normal(4, 49, 49, dtype="bfloat16")
     ),
@@ -411,8 +430,14 @@ CASES = {
         for size, options in (
             (64, {"causal": False, "return_lse": True}),
             (128, {"window": 500, "sinks": SINKS}),
-            (256, {}),
+            (256, {"sinks": SINKS}),
         )
+    },
+    **{
+        f"ids-in-turns-window-{window}": case(
+            length=600, segment_ids=documents(2, 600, 40) % 3, sinks=SINKS, window=window
+        )
+        for window in (None, 100)
     },
     "padding-comes-back-everything": case(
         length=900, segment_ids=_PADDED, alibi_slopes=SLOPES, **_EVERYTHING

@@ -22,7 +22,9 @@ def pretend(monkeypatch):
     def install(card, flash=None, cudnn=None, **changes):
         machine = dataclasses.replace(described.MACHINES[card], **changes)
         monkeypatch.setattr(detection, "current", lambda: machine)
-        for each in operations.DENSE.implementations[1:]:
+        for each in operations.DENSE.implementations:
+            if each.backend == "reference":
+                continue
             own = {"flash": flash, "cudnn": cudnn}[each.backend] or {}
             for name in ("forward", "backward"):
                 monkeypatch.setitem(vars(each), name, own.get(name, getattr(reference, name)))
