@@ -35,9 +35,7 @@ def _tier(skips_work: bool, machine: Environment) -> Tier:
 def _packed_forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
     usual = partial(passes.forward, packed, problem, machine, operands)
     has_misfit = packed.misfits(operands).any()
-    saved = detour.choose(
-        [has_misfit], partial(strays.forward, problem, machine, operands, usual), usual
-    )
+    saved = detour.choose([has_misfit], partial(strays.forward, problem, machine, operands), usual)
     return Saved(saved.result, (saved.stats, has_misfit))
 
 
@@ -53,7 +51,7 @@ def _packed_backward(
     own = Saved(saved.result, lse)
     usual = partial(passes.backward, packed, problem, machine, operands, own, cotangent, wanted)
     is_huge = _is_huge(lse)
-    rare = partial(strays.backward, problem, machine, operands, cotangent, wanted, is_huge, usual)
+    rare = partial(strays.backward, problem, machine, operands, own, cotangent, wanted, is_huge)
     return detour.choose([has_misfit, is_huge], rare, usual)
 
 

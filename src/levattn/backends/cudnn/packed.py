@@ -54,11 +54,11 @@ def misfits(operands: Operands) -> jax.Array:
     """For each row, whether its keys have other ids than its queries, or an id comes back."""
     ids = operands.q_ids
     assert ids is not None
-    comes_back = _starts(ids).sum(1) != _starts(jnp.sort(ids, 1)).sum(1)
+    comes_back = run_starts(ids).sum(1) != run_starts(jnp.sort(ids, 1)).sum(1)
     return comes_back | jnp.any(ids != operands.kv_ids, 1)
 
 
-def _starts(ids: jax.Array) -> jax.Array:
+def run_starts(ids: jax.Array) -> jax.Array:
     return (ids != jnp.roll(ids, 1, 1)).at[:, 0].set(True)
 
 
@@ -104,7 +104,7 @@ def _run(
 
 def tables(spec: Spec, ids: jax.Array) -> dict[str, jax.Array]:
     """They have room for documents of one token, and end in empty ones."""
-    is_start = _starts(ids).reshape(-1)
+    is_start = run_starts(ids).reshape(-1)
     entries = round_up(spec.tokens, spec.slots) + _ALIGNMENT
     numbers = jnp.where(is_start, jnp.cumsum(is_start, dtype=jnp.int32) - 1, entries)
     starts = jnp.full_like(numbers, spec.tokens, shape=entries + 1)
