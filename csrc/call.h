@@ -169,6 +169,23 @@ struct BackwardArrays {
   // Only for `Family::sums_bias`, or null: the scores' gradient, summed over what shares the bias.
   // Each key has a line of `padded_length(q_len)`, in the order of `stats`.
   Dense<float> bias_sums;
+  // In its place, for a bias that nothing shares: the gradient itself, in the call's dtype. Its
+  // rows are padded to a multiple of 4 keys.
+  Dense<uint16_t> d_bias;
+};
+
+// To `Call::query_lines` or `key_lines` from a bias, or to its gradient from `bias_sums`.
+enum class BiasOrder { kQueryLines, kKeyLines, kGradient };
+
+struct Rearrangement {
+  struct Matrices {
+    void* data;
+    Dtype dtype;  // only float32 is converted
+    int rows, columns;
+  };
+  BiasOrder order;
+  int64_t count;
+  Matrices from, to;
 };
 
 // The scores' gradient, summed over some of its axes: that of a bias, or of ALiBi's slopes.

@@ -103,6 +103,22 @@ void run_mask(Arguments& a, Stream stream) {
   pack_mask(arrays, stream);
 }
 
+void run_bias(Arguments& a, Stream stream) {
+  const int order = a.attribute<int32_t>("order");
+  if (order < 0 || order > int(BiasOrder::kGradient)) reject("order must be 0 to 2, got ", order);
+  const int64_t count = a.elements("from") / a.axis("from", -2) / a.axis("from", -1);
+  const auto read = [&](const char* name, ffi::DataType type) {
+    const int rows = a.axis(name, -2), columns = a.axis(name, -1);
+    return Rearrangement::Matrices{a.data(name, type, count * rows * columns), read_dtype(type),
+                                   rows, columns};
+  };
+  const ffi::DataType type = a.type("from");
+  const Rearrangement arrays{BiasOrder(order), count, read("from", type),
+                             read("to", type == ffi::F32 ? a.type("to") : type)};
+  a.finish(0);
+  rearrange_bias(arrays, stream);
+}
+
 void read_exponents(Arguments& a, const Shape& s, BackwardArrays& arrays) {
   const int64_t keys = int64_t{s.batch} * s.kv_len * s.kv_heads;
   arrays.dq_exponents = a.data<int>("dq_exponents", ffi::S32, int64_t{s.batch} * s.q_len * s.heads);
@@ -110,12 +126,22 @@ void read_exponents(Arguments& a, const Shape& s, BackwardArrays& arrays) {
   arrays.dv_exponents = a.data<int>("dv_exponents", ffi::S32, keys);
 }
 
-Dense<float> cleared_bias_sums(Arguments& a, const Shape& s, Stream stream) {
-  const auto sums =
-      read_dense<float>(a, "bias_sums", ffi::F32, s, s.kv_len, padded_length(s.q_len));
-  if (!sums.key_stride) reject("bias_sums must have whole lines");
-  stream.clear(sums.data, a.elements("bias_sums") * sizeof(float));
-  return sums;
+// It is cleared, as a kernel visits only the tiles in which something is visible.
+template <class T>
+Dense<T> read_bias_result(Arguments& a, const char* name, ffi::DataType type, const Shape& s,
+                          int lines, int length, Stream stream) {
+  if (!a.has(name)) return {};
+  const auto result = read_dense<T>(a, name, type, s, lines, length);
+  if (!result.key_stride) reject(name, " must have whole lines");
+  stream.clear(result.data, a.elements(name) * sizeof(T));
+  return result;
+}
+
+void read_bias_results(Arguments& a, const Shape& s, BackwardArrays& arrays, Stream stream) {
+  arrays.bias_sums = read_bias_result<float>(a, "bias_sums", ffi::F32, s, s.kv_len,
+                                             padded_length(s.q_len), stream);
+  arrays.d_bias = read_bias_result<uint16_t>(a, "d_bias", a.type("q"), s, s.q_len,
+                                             ceil_div(s.kv_len, 4) * 4, stream);
 }
 
 template <const Family& kFamily, Call kRead(Arguments&, int) = read_gpu_call>
@@ -136,8 +162,8 @@ void run_backward(Arguments& arguments, Stream stream) {
   call.shifted_rows = read_shifted_rows(arguments, call);
   BackwardArrays arrays = read_backward_arrays(arguments, call);
   if (call.head_scales) read_exponents(arguments, call.shape, arrays);
-  if (call.bias.data && kFamily.sums_bias(call.shape) && arguments.has("bias_sums")) {
-    arrays.bias_sums = cleared_bias_sums(arguments, call.shape, stream);
+  if (call.bias.data && kFamily.sums_bias(call.shape)) {
+    read_bias_results(arguments, call.shape, arrays, stream);
   }
   const Demand demand =
       demand_of(call, arguments.attribute<bool>("deterministic"), arrays.float_keys);
@@ -208,6 +234,7 @@ std::vector<Target> targets() {
       target<run_score_sums>("levattn_ampere_score_sums", score_sums_bytes),
       target<run_paged<ampere::paged_attention>>("levattn_ampere_paged", paged::workspace_bytes),
       target<run_mask>("levattn_gpu_mask", no_workspace),
+      target<run_bias>("levattn_gpu_bias", no_workspace),
       target<run_forward<kSmall, read_small_call>>("levattn_gpu_small_forward",
                                                    kSmall.forward_bytes),
       target<run_backward<kSmall, read_small_call>>("levattn_gpu_small_backward",

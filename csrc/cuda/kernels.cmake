@@ -43,7 +43,7 @@ set(here "${CMAKE_CURRENT_LIST_DIR}")
 set(ampere ampere/key_gradients.cu ampere/forward.cu ampere/query_gradients.cu ampere/score_sums.cu
            ampere/backward.cu attention/plan.cu attention/tile_lists.cu paged/decode.cu
            paged/ampere_prefill.cu attention/key_parts.cu attention/mask_bits.cu
-           small/forward.cu small/backward.cu)
+           attention/bias_lines.cu small/forward.cu small/backward.cu)
 list(TRANSFORM ampere PREPEND "${here}/")
 set(options "-arch=compute_${oldest}" "-code=${machine_code},compute_${oldest}")
 # For CI, which cannot run these kernels, and looks only at Hopper's machine code.

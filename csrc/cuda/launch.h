@@ -14,6 +14,8 @@ void plan(const PlanArrays& arrays, void* workspace, Stream stream);
 
 void pack_mask(const MaskArrays& arrays, Stream stream);
 
+void rearrange_bias(const Rearrangement& arrays, Stream stream);
+
 // Sums over all queries, or all keys, are left as this many, for the caller to add up.
 inline constexpr int kFold = 64;
 
@@ -34,7 +36,7 @@ struct Family {
   WorkspaceBytes* backward_bytes;
   Backward* backward;
   int largest_size = kMaxHeadSize;
-  // Whether `backward` can fill `BackwardArrays::bias_sums`.
+  // Whether `backward` can fill `BackwardArrays::bias_sums` and `d_bias`.
   bool (*sums_bias)(const Shape&) = [](const Shape&) { return false; };
 };
 

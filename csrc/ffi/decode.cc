@@ -1,7 +1,6 @@
 #include "ffi/decode.h"
 
 namespace levattn {
-namespace {
 
 Dtype read_dtype(ffi::DataType type) {
   if (type == ffi::BF16) return Dtype::kBfloat16;
@@ -9,6 +8,8 @@ Dtype read_dtype(ffi::DataType type) {
   if (type == ffi::F32) return Dtype::kFloat32;
   reject("an input must be bfloat16, float16 or float32, got ", type);
 }
+
+namespace {
 
 // The leading axes of an array whose others hold `inner` elements.
 int read_batch(Arguments& arguments, const char* name, int64_t inner) {

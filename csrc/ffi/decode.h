@@ -10,6 +10,8 @@
 
 namespace levattn {
 
+Dtype read_dtype(ffi::DataType type);
+
 PlanArrays read_plan_arrays(Arguments& arguments);
 PagedCall read_paged_call(Arguments& arguments);
 Call read_unplanned_call(Arguments& arguments);

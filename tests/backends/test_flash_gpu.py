@@ -45,6 +45,7 @@ LARGE = {
     "many-rows-128": case(batch=64, length=150, heads=32, kv_heads=16, size=128),
     "capped-256": case(batch=3, length=2100, heads=8, size=256, soft_cap=20.0, segment_ids=_IDS),
     "paired-512": case(batch=3, length=2100, heads=8, size=512, segment_ids=_IDS),
+    "paired-384": case(batch=3, length=2100, heads=8, size=384, segment_ids=_IDS),
     "latent-192": case(batch=3, length=2100, heads=5, kv_heads=5, size=192, value_size=128),
     # So long that Hopper's backward cuts the group only for the last key tiles.
     "long-window-64": case(batch=1, length=33000, heads=4, kv_heads=2, window=300),
@@ -71,7 +72,7 @@ LARGE = {
 
 
 if not has_pairs(detection.current()):
-    del LARGE["paired-512"]
+    del LARGE["paired-384"], LARGE["paired-512"]
 
 
 def on_device(backend, call, **options):
@@ -242,7 +243,7 @@ def test_loading_the_kernels_first_changes_no_result(monkeypatch, name):
     assert_matches(run(call, d_out), call, d_out)
 
 
-@pytest.mark.parametrize("name", ["packed-128", "capped-256"])
+@pytest.mark.parametrize("name", sorted({"packed-128", "capped-256", "paired-384"} & set(LARGE)))
 def test_leaving_room_for_a_collective_changes_no_bit(monkeypatch, name):
     call, d_out = LARGE[name].draw()
     inputs = *split(call)[:2], d_out

@@ -41,14 +41,6 @@ LEVATTN_INLINE Origin own_queries(const SectionOrder& order, int index, int head
   return {head_set / heads, (order.tiles - 1 - rank) * rows, head_set % heads};
 }
 
-// The thread's number, read again. What is derived from it stays inside its loop, where the
-// compiler would otherwise compute it beforehand and spill it.
-LEVATTN_INLINE uint32_t fresh_thread_index() {
-  uint32_t thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
-
 // Starts a copy of 16 bytes, or fills them with zeros.
 LEVATTN_INLINE void copy_chunk(uint32_t target, const void* source, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),

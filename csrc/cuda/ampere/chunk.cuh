@@ -2,6 +2,7 @@
 // key, and then its value.
 #pragma once
 
+#include "call.h"
 #include "cuda/ampere/product.cuh"
 
 namespace levattn::cuda::ampere {
@@ -129,5 +130,21 @@ struct WideProducts {
           "r"(to_tf32(second)));
   }
 };
+
+// Calls `use(std::type_identity<Products>)` for the least size that holds these heads.
+template <template <class, int> class Products, class Element, class Use>
+void with_sized_products(int size, Use use) {
+  if (size <= 64) return use(std::type_identity<Products<Element, 64>>{});
+  if (size <= 128) return use(std::type_identity<Products<Element, 128>>{});
+  use(std::type_identity<Products<Element, 256>>{});
+}
+
+// The same for queries and keys of one dtype.
+template <class Use>
+void with_products(Dtype dtype, int size, Use use) {
+  if (dtype == Dtype::kBfloat16) with_sized_products<NarrowProducts, __nv_bfloat16>(size, use);
+  if (dtype == Dtype::kFloat16) with_sized_products<NarrowProducts, __half>(size, use);
+  if (dtype == Dtype::kFloat32) with_sized_products<WideProducts, float>(size, use);
+}
 
 }  // namespace levattn::cuda::ampere

@@ -101,9 +101,8 @@ class Block {
     if (side() == 0) load_queries(0, at);
     if constexpr (Tiles::kDk) values_.load(p_.v, own_keys(), key_end);
 
-    const auto exhausted = [&] { return index < 0; };
     for (int step = 0;; ++step) {
-      const bool done = exhausted(), partial = tile.partial;
+      const bool done = index < 0, partial = tile.partial;
       Origin next = at;
       if (++next.head == first_head_ + p_.block_heads) {
         tile = queries.at(max(--index, 0), kQueries, p_.key_lists);
@@ -113,7 +112,7 @@ class Block {
       // Half of the warps start on the previous step's dq while the others start the next one's
       // loads, so that the tensor cores do not idle after the barrier. They swap every step.
       if (side() == (step & 1)) {
-        if (!exhausted()) load_queries(~step & 1, next);
+        if (index >= 0) load_queries(~step & 1, next);
       } else if constexpr (Tiles::kDq) {
         if (p_.dq_sums.data && step > 0) add_dq(~step & 1, before);
       }

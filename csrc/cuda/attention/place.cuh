@@ -3,7 +3,7 @@
 #pragma once
 
 #include "call.h"
-#include "cuda/primitives/fragment.cuh"
+#include "cuda/primitives/array.cuh"
 
 namespace levattn::cuda {
 
@@ -42,10 +42,32 @@ struct Place {
       rows[r] =
           static_cast<const char*>(static_cast<const void*>(array.data)) + start * sizeof(Element);
     }
+    if constexpr (kRowsAreQueries && sizeof(Element) > 1) {
+      const bool is_inside = first_column >= 0 && first_column + kWidth <= shape.kv_len;
+      if (is_inside && array.key_stride && (first_column | shape.kv_len) % 2 == 0) {
+        return gather_pairs<Element, kWidth>(rows, first_column, use);
+      }
+    }
     LEVATTN_UNROLLED(c, Fragment<kWidth>::kColumns) {
       const uint32_t column = min(uint32_t(first_column + fragment_column(c)), last_column);
       LEVATTN_UNROLLED(r, 2) {
         use(r, c, __ldg(reinterpret_cast<const Element*>(rows[r] + uint64_t{column} * across)));
+      }
+    }
+  }
+
+  // Its usual case, in which a thread's neighbouring columns are one load.
+  template <class Element, int kWidth, class Use>
+  static LEVATTN_INLINE void gather_pairs(const char* const (&rows)[2], int first_column, Use use) {
+    using Pair = std::conditional_t<sizeof(Element) == 2, uint32_t, uint2>;
+    LEVATTN_UNROLLED(r, 2) {
+      const Pair* own =
+          reinterpret_cast<const Pair*>(rows[r]) + first_column / 2 + lane_index() % 4;
+      LEVATTN_UNROLLED(i, kWidth / 8) {
+        const Pair pair = __ldg(own + 4 * i);
+        Element values[2];
+        memcpy(values, &pair, sizeof(pair));
+        LEVATTN_UNROLLED(c, 2) use(r, 2 * i + c, values[c]);
       }
     }
   }
@@ -98,6 +120,24 @@ struct Place {
                      "f"(x(r, 4 * i)), "f"(x(r, 4 * i + 1)), "f"(x(r, 4 * i + 2)),
                      "f"(x(r, 4 * i + 3)));
       }
+    }
+  }
+
+  // Stores a tile of keys' rows in `BackwardArrays::d_bias`. Neighbouring lanes swap half of what
+  // they hold, so that a quad writes a whole 32-byte sector.
+  template <class T, int kWidth>
+  LEVATTN_INLINE void store_transposed(const Dense<uint16_t>& array, const Shape& shape,
+                                       int first_column, const PackedFragment<T, kWidth>& x) const {
+    const int lane = fresh_thread_index() % 32, first = first_column + lane / 4;
+    const bool odd = lane % 2;
+    const int key = row[0] - lane / 4 + lane % 4 / 2 * 4 + odd * 8;
+    const int left = key < shape.kv_len ? shape.q_len - first : 0;
+    uint16_t* out = array.row(batch, head[0], first) + key;
+    LEVATTN_UNROLLED(i, kWidth / 8) {
+      const uint32_t low = transposed_square(x.x[2 * i]), high = transposed_square(x.x[2 * i + 1]);
+      const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      store_before(8 * i, left, out, odd ? other : low, odd ? high : other);
+      out += 8 * int64_t{array.query_stride};
     }
   }
 };

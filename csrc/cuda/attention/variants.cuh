@@ -64,7 +64,10 @@ void with_variant(const Call& call, Launch launch) {
 // they load.
 template <class Tiles>
 bool fits(const Shape& shape) {
-  return shape.head_size <= Tiles::kHeadSize && shape.value_size <= Tiles::kValueSize;
+  int blocks = 1;
+  if constexpr (requires { Tiles::kPaired; }) blocks += Tiles::kPaired;
+  return shape.head_size <= blocks * Tiles::kHeadSize &&
+         shape.value_size <= blocks * Tiles::kValueSize;
 }
 
 template <class Tiles, class... Larger, class Use>

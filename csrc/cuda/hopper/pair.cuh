@@ -1,11 +1,10 @@
-// Heads above 256 take a pair of blocks, on neighbouring SMs. Each has 256 columns of every array,
-// and so half of each product of two rows. They swap those halves, and are otherwise the usual
-// kernels.
+// Heads above 256 take a pair of blocks, on neighbouring SMs. Each has half the columns of every
+// array, and so half of each product of two rows. They swap those halves, and are otherwise the
+// usual kernels.
 #pragma once
 
 #include <variant>
 
-#include "call.h"
 #include "cuda/hopper/ptx/barrier.cuh"
 
 namespace levattn::cuda::hopper {
@@ -14,7 +13,7 @@ LEVATTN_INLINE int place_in_pair() { return blockIdx.x % 2; }
 
 template <int kRows, int kColumns>
 struct HalfTile : Tile<kRows, kColumns> {
-  static LEVATTN_INLINE int first_column() { return place_in_pair() * kMaxHeadSize; }
+  static LEVATTN_INLINE int first_column() { return place_in_pair() * kColumns; }
 
   // In a cluster, an address also has the block's number in its top bits.
   LEVATTN_INLINE uint32_t offset(int panel = 0, int row = 0) const {
@@ -29,6 +28,53 @@ using BlockTile = std::conditional_t<kPaired, HalfTile<kRows, kColumns>, Tile<kR
 LEVATTN_INLINE void meet_partner() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
+
+LEVATTN_INLINE uint32_t in_partner(uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(place_in_pair() ^ 1));
+  return address;
+}
+
+// The first block claims the items, and posts their numbers to the second. It cannot finish an item
+// alone, so it is never a whole lap ahead.
+class Mailbox {
+ public:
+  static constexpr int kSlots = 4;
+
+  LEVATTN_INLINE void init() { LEVATTN_UNROLLED(i, kSlots) posted_[i].init(1); }
+
+  // One thread of each block runs this, and both get what `claim()` gives in the first.
+  template <class Claim>
+  LEVATTN_INLINE int share(Cursor<kSlots> at, Claim claim) {
+    Barrier& posted = posted_[at.slot()];
+    if (place_in_pair() == 1) {
+      posted.arrive_expecting(sizeof(int));
+      posted.wait(at.lap());
+      return numbers_[at.slot()];
+    }
+    const int number = claim();
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                     in_partner(shared_address(&numbers_[at.slot()]))),
+                 "r"(number), "r"(in_partner(posted.address()))
+                 : "memory");
+    return number;
+  }
+
+ private:
+  Barrier posted_[kSlots];
+  int numbers_[kSlots];
+};
+
+// For a block that has no partner.
+struct NoMailbox {
+  LEVATTN_INLINE void init() {}
+  template <class Claim>
+  LEVATTN_INLINE int share(Cursor<Mailbox::kSlots>, Claim claim) {
+    return claim();
+  }
+};
+
+template <bool kPaired>
+using MailboxIf = std::conditional_t<kPaired, Mailbox, NoMailbox>;
 
 // Adds up a fragment of one warp and that of the same warp in the other block. Both get equal bits.
 // `index` counts the sums that came before.
@@ -78,11 +124,6 @@ class PairSum {
   LEVATTN_INLINE void await_taken(uint32_t index) { taken_.wait(index % 2 ^ 1); }
 
  private:
-  static LEVATTN_INLINE uint32_t in_partner(uint32_t address) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(place_in_pair() ^ 1));
-    return address;
-  }
-
   float4 chunks_[kChunks][32];
   Barrier filled_, taken_;
 };

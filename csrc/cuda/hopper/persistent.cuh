@@ -48,18 +48,19 @@ LEVATTN_INLINE Shared& initialised_shared_memory() {
 struct Queue {
   static constexpr int kGuestShare = 4;  // one SM in four, as NCCL takes up to 32
 
-  int* next;      // null if each pair of blocks has one item
+  int* next;
   int blocks;     // that run at once
   int residents;  // the first blocks, which stay
   int guests;
+  bool paired;  // then the three counts are of pairs
 
   static Queue of(int* next, int items, const Call& call, bool paired = false) {
-    if (paired) return {nullptr, 0, 0, checked_count(int64_t{2} * items)};
-    const int blocks = std::min(items, multiprocessor_count());
-    if (!call.beside_traffic || blocks == items) return {next, blocks, blocks, 0};
+    const int blocks = std::min(items, multiprocessor_count() >> paired);
+    if (!call.beside_traffic || blocks == items) return {next, blocks, blocks, 0, paired};
     const int residents = blocks - blocks / kGuestShare;
     // Enough to last as long as the residents. Those that find the queue empty leave at once.
-    return {next, blocks, residents, std::max(ceil_div(items, kGuestShare), blocks - residents)};
+    return {next, blocks, residents, std::max(ceil_div(items, kGuestShare), blocks - residents),
+            paired};
   }
 
   // The next item's number, for one thread. `at` is where the block will put it. A block's first
@@ -67,14 +68,14 @@ struct Queue {
   template <class Cursor>
   LEVATTN_INLINE int claim_alone(Cursor at) const {
     const bool is_first = at.slot() == 0 && at.lap() == 0;
-    if (!is_first && blockIdx.x >= residents) return INT_MAX;
-    return next ? atomicAdd(next, 1) : blockIdx.x / 2;
+    return !is_first && blockIdx.x >= residents << paired ? INT_MAX : atomicAdd(next, 1);
   }
 
-  // For a whole warp.
-  template <class Cursor>
-  LEVATTN_INLINE int claim(Cursor at) const {
-    return uniform(lane_index() == 0 ? claim_alone(at) : 0);
+  // For a whole warp, after `earlier` claims.
+  template <class Box>
+  LEVATTN_INLINE int claim(uint32_t earlier, Box& mailbox) const {
+    const Cursor<Mailbox::kSlots> at(earlier);
+    return uniform(lane_index() == 0 ? mailbox.share(at, [&] { return claim_alone(at); }) : 0);
   }
 };
 
@@ -82,10 +83,8 @@ template <class Shared, class Params>
 void launch_persistent(void (*kernel)(Params), int warpgroups, const Queue& queue,
                        const Params& params, Stream stream) {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  stream.launch(
-      kernel,
-      {queue.residents + queue.guests, block_threads(warpgroups), sizeof(Shared), !queue.next},
-      params);
+  const int blocks = (queue.residents + queue.guests) << queue.paired;
+  stream.launch(kernel, {blocks, block_threads(warpgroups), sizeof(Shared), queue.paired}, params);
 }
 
 }  // namespace levattn::cuda::hopper

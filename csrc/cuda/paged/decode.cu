@@ -198,23 +198,6 @@ void launch(Params& params, Stream stream) {
   stream.launch(kernel<Products>, {params.slices * call.kv_heads, 32, kBytes}, params);
 }
 
-template <template <class, int> class Products, class Element>
-void launch_for_size(Params& params, Stream stream) {
-  if (params.call.size <= 64) return launch<Products<Element, 64>>(params, stream);
-  if (params.call.size <= 128) return launch<Products<Element, 128>>(params, stream);
-  launch<Products<Element, 256>>(params, stream);
-}
-
-template <class Element>
-void launch_for_queries(Params& params, Stream stream) {
-  if constexpr (sizeof(Element) == 2) {
-    if (params.call.dtype != Dtype::kFloat32) {
-      return launch_for_size<ampere::NarrowProducts, Element>(params, stream);
-    }
-  }
-  launch_for_size<ampere::WideProducts, Element>(params, stream);
-}
-
 }  // namespace
 
 size_t workspace_bytes(const Demand& demand) {
@@ -226,9 +209,16 @@ Params start_decoding(const PagedCall& call, int most_rows, void* workspace, Str
   const Call row = call.as_one_row();
   Params params{.call = call, .scale = LogitScale::of(row), .most_rows = most_rows};
   carve(params, row.shape, workspace);
-  if (call.cache_dtype == Dtype::kBfloat16) launch_for_queries<__nv_bfloat16>(params, stream);
-  if (call.cache_dtype == Dtype::kFloat16) launch_for_queries<__half>(params, stream);
-  if (call.cache_dtype == Dtype::kFloat32) launch_for_queries<float>(params, stream);
+  const auto start = [&]<class Products>(std::type_identity<Products>) {
+    launch<Products>(params, stream);
+  };
+  if (call.dtype == call.cache_dtype) {
+    ampere::with_products(call.dtype, call.size, start);
+  } else if (call.cache_dtype == Dtype::kFloat16) {
+    ampere::with_sized_products<ampere::WideProducts, __half>(call.size, start);
+  } else {
+    ampere::with_sized_products<ampere::WideProducts, __nv_bfloat16>(call.size, start);
+  }
   return params;
 }
 

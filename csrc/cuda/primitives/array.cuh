@@ -57,6 +57,14 @@ struct GradientArrays {
   }
 };
 
+// Stores 8 bytes if `place < end`. As a predicate: the compiler would put a branch around each.
+LEVATTN_INLINE void store_before(int place, int end, uint16_t* to, uint32_t low, uint32_t high) {
+  asm volatile(
+      "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to),
+      "r"(low), "r"(high), "r"(place), "r"(end)
+      : "memory");
+}
+
 // Stores `factor` times a thread's two rows, as far as the array goes. Neighbouring lanes swap half
 // of what they hold, so that a quad writes a whole 32-byte sector.
 template <class T, int kWidth>
@@ -73,12 +81,7 @@ LEVATTN_INLINE void store_two_rows(const Array& array, const Origin (&at)[2],
     LEVATTN_UNROLLED(i, kWidth / 16) {
       const uint32_t low = pair(4 * i), high = pair(4 * i + 2);
       const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-      // As a predicate: the compiler would put a branch around each store.
-      asm volatile(
-          "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(
-              out + 16 * i),
-          "r"(odd ? other : low), "r"(odd ? high : other), "r"(16 * i), "r"(columns_left)
-          : "memory");
+      store_before(16 * i, columns_left, out + 16 * i, odd ? other : low, odd ? high : other);
     }
   }
 }

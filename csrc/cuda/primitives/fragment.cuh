@@ -28,6 +28,14 @@ LEVATTN_INLINE void for_each_index(Body body) {
 
 LEVATTN_INLINE int lane_index() { return threadIdx.x % 32; }
 
+// The thread's number, read again. What is derived from it stays inside its loop, where the
+// compiler would otherwise compute it beforehand and spill it.
+LEVATTN_INLINE uint32_t fresh_thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // The shuffle changes no value. It shows the compiler that all lanes agree, which lets it keep
 // whatever derives from the value in uniform registers.
 LEVATTN_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -102,6 +110,12 @@ struct PackedFragment {
   }
   LEVATTN_INLINE void zero(int r, int c) { x[c / 2 * 2 + r] &= c % 2 ? 0x0000FFFF : 0xFFFF0000; }
 };
+
+// Of the 8 x 8 values that one such register holds across the warp.
+LEVATTN_INLINE uint32_t transposed_square(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
 
 LEVATTN_INLINE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));

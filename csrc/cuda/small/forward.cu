@@ -1,7 +1,10 @@
 // The forward pass for a few queries on any number of keys, as in decoding, and for short rows.
 //
-// A block is one warp with a pipeline of its own. Its 16 rows run over the heads of a group first,
-// so that it reads each key once for all of them. It also takes float32, in TF32.
+// Each warp has a pipeline of its own. Its 16 rows run over the heads of a group first, so that it
+// reads each key once for all of them. A block is a team of warps that have the same rows and other
+// keys. It also takes float32, in TF32.
+#include <bit>
+
 #include "cuda/ampere/block.cuh"
 #include "cuda/ampere/chunk.cuh"
 #include "cuda/attention/dropout.cuh"
@@ -13,7 +16,7 @@
 namespace levattn::cuda::small {
 namespace forward_pass {
 
-constexpr int kStages = 2;
+constexpr int kStages = 2, kLargestTeam = 6;
 
 template <class Element>
 struct AnyOptions : Unplanned<Element> {
@@ -27,15 +30,8 @@ struct Params {
   LogitScale scale;
   int strips;     // of 16 rows, for each key head
   int part_bits;  // see key_parts.h
+  int team;       // warps in a block
 };
-
-// As `ampere::copy_chunk`. A warp reads short runs that lie far apart, and its neighbour those
-// beside them, so L2 is asked for longer ones.
-LEVATTN_INLINE void copy_piece(uint32_t target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(real ? 16 : 0)
-               : "memory");
-}
 
 template <class Products>
 class Warp {
@@ -46,7 +42,10 @@ class Warp {
  public:
   // Neighbouring blocks read neighbouring key heads, which lie side by side.
   LEVATTN_INLINE explicit Warp(const Params& params)
-      : p_(params), stages_(&ampere::shared_memory<Keys>()), kv_head_(blockIdx.x % p_.k.heads) {
+      : p_(params),
+        warp_(warp_index()),
+        stages_(&ampere::shared_memory<Keys>() + warp_ * kStages),
+        kv_head_(blockIdx.x % p_.k.heads) {
     const int strip = blockIdx.x / p_.k.heads, group = p_.q.heads / p_.k.heads;
     result_row_ = strip / p_.strips;
     place_.batch = result_row_ >> p_.part_bits;
@@ -65,14 +64,14 @@ class Warp {
   LEVATTN_INLINE void run() {
     const int part = result_row_ & ((1 << p_.part_bits) - 1);
     const Walk walk = Walk::over(hull_, kKeys).part(part, p_.part_bits, kKeys);
-    const int last = walk.first + (walk.count - 1) * kKeys;
-    if (walk.count > 0) start_loading(stages_[0], last);
+    // The team's warps take the chunks in turn.
+    const int last = walk.first + (walk.count - 1 - warp_) * kKeys, stride = p_.team * kKeys;
+    if (last >= walk.first) start_loading(stages_[0], last);
     start_rows();
-    for (int step = 0; step < walk.count; ++step) {
-      const int first_key = last - step * kKeys;
+    for (int step = 0, first_key = last; first_key >= walk.first; ++step, first_key -= stride) {
       __syncwarp();  // all lanes have read what this overwrites
-      if (step + 1 < walk.count) {
-        start_loading(stages_[(step + 1) % kStages], first_key - kKeys);
+      if (first_key - stride >= walk.first) {
+        start_loading(stages_[(step + 1) % kStages], first_key - stride);
         asm volatile("cp.async.wait_group 1;" ::: "memory");
       } else {
         asm volatile("cp.async.wait_group 0;" ::: "memory");
@@ -80,10 +79,43 @@ class Warp {
       __syncwarp();
       absorb(stages_[step % kStages], first_key);
     }
-    store();
+    if (p_.team > 1) join_team();
+    if (warp_ == 0) store();
   }
 
  private:
+  // What a warp leaves in its stages for the first of its team.
+  struct Handover {
+    float4 out[Fragment<Keys::kSize>::kSize / 4][32];
+    RunningSoftmax<typename Products::Weight> softmax[32];
+  };
+  static_assert(sizeof(Handover) <= kStages * sizeof(Keys));
+
+  LEVATTN_INLINE void join_team() {
+    const auto of = [&](int further) -> Handover& {
+      return *reinterpret_cast<Handover*>(stages_ + further * kStages);
+    };
+    __syncwarp();  // all lanes have read what this overwrites
+    if (warp_ > 0) {
+      LEVATTN_UNROLLED(i, out_.kSize / 4) {
+        const float* x = out_.x + 4 * i;
+        of(0).out[i][lane_index()] = {x[0], x[1], x[2], x[3]};
+      }
+      of(0).softmax[lane_index()] = softmax_;
+    }
+    __syncthreads();
+    for (int other = 1; warp_ == 0 && other < p_.team; ++other) {
+      float own[2], its[2];
+      softmax_.join(of(other).softmax[lane_index()], own, its);
+      out_.scale_rows(own);
+      LEVATTN_UNROLLED(i, out_.kSize / 4) {
+        const float4 y = of(other).out[i][lane_index()];
+        float* x = out_.x + 4 * i;
+        x[0] += y.x * its[0], x[1] += y.y * its[0], x[2] += y.z * its[1], x[3] += y.w * its[1];
+      }
+    }
+  }
+
   LEVATTN_INLINE void start_rows() {
     LEVATTN_UNROLLED(r, 2) {
       const T* row = p_.q.row<T>({place_.batch, place_.row[r], place_.head[r]});
@@ -102,12 +134,33 @@ class Warp {
       LEVATTN_UNROLLED(i, kKeys * kHalfPieces / 32) {
         const int key = 32 * i / kHalfPieces + lane_index() / kHalfPieces;
         const int piece = 32 * i % kHalfPieces + lane_index() % kHalfPieces;
-        copy_piece(target.address(key, half * kHalfPieces + piece),
-                   first + (key * stride + piece * kEach),
-                   first_key + key < hull_.end && piece * kEach < array.size);
+        ampere::copy_chunk(target.address(key, half * kHalfPieces + piece),
+                           first + (key * stride + piece * kEach),
+                           first_key + key < hull_.end && piece * kEach < array.size);
       }
     }
+    bring_to_l1(p_.call.mask, 1, first_key);
+    bring_to_l1(p_.call.bias, p_.call.float_bias ? 4 : 2, first_key);
     asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  // A chunk's part of a mask or a bias would otherwise be a second wait for memory. A prefetch
+  // reaches only L2, so a quad copies a byte of each sector of its rows to nowhere.
+  template <class Element>
+  LEVATTN_INLINE void bring_to_l1(const Dense<Element>& array, int bytes, int first_key) const {
+    __shared__ uint32_t nowhere[32];
+    if (!array.data) return;
+    const int key = min(first_key + lane_index() % 4 * (kKeys - 1) / 3, p_.k.length - 1);
+    LEVATTN_UNROLLED(r, 2) {
+      if (place_.row[r] >= p_.q.length) continue;
+      const int64_t at =
+          array.offset(place_.batch, place_.head[r], place_.row[r]) + key * array.key_stride;
+      const uint64_t word = (reinterpret_cast<uint64_t>(array.data) + at * bytes) / 4 * 4;
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, 1;" ::"r"(
+                       shared_address(nowhere + lane_index())),
+                   "l"(word)
+                   : "memory");
+    }
   }
 
   LEVATTN_INLINE void absorb(Keys& keys, int first_key) {
@@ -172,6 +225,7 @@ class Warp {
   }
 
   const Params& p_;
+  const int warp_;
   Keys* const stages_;
   const int kv_head_;
   int result_row_;  // of the batch, and so it tells the part too
@@ -184,7 +238,7 @@ class Warp {
 };
 
 template <class Products>
-__global__ void __launch_bounds__(32) kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(32 * kLargestTeam) kernel(const __grid_constant__ Params params) {
   Warp<Products>(params).run();
 }
 
@@ -194,49 +248,28 @@ int strips_of(const Shape& s) {
 
 int64_t whole_blocks(const Shape& s) { return int64_t{s.batch} * s.kv_heads * strips_of(s); }
 
-// A warp's time goes on its own latencies, so the SMs get as many as their shared memory holds.
-KeyParts carve_parts(Carver& carver, const Shape& s) {
-  constexpr int kMostWarps = 13 * kLargeGpu, kLeastKeys = 64;
-  int bits = 0;
-  while (bits < KeyParts::kMostBits && whole_blocks(s) << (bits + 1) <= kMostWarps &&
-         s.kv_len >> (bits + 1) >= kLeastKeys) {
-    ++bits;
-  }
-  return {carver, s, bits};
+// How many may share a row's keys. A warp's time goes on its own latencies, so the SMs get as many
+// as their shared memory holds.
+int warps_for_keys(const Shape& s) {
+  constexpr int kMostWarps = 12 * kLargeGpu, kLeastKeys = 64;
+  const int room = kMostWarps / whole_blocks(s);
+  return std::max(std::min(room, s.kv_len / kLeastKeys), 1);
+}
+
+int part_bits(unsigned most_parts) {
+  return std::min<int>(std::bit_width(most_parts) - 1, KeyParts::kMostBits);
 }
 
 template <class Products>
-void launch(const Params& params, Stream stream) {
+void launch(const Call& call, const ForwardArrays& whole, void* workspace, Stream stream) {
   using Keys = typename Products::Keys;
   static_assert(kStages * sizeof(Keys) <= ampere::kMaxSharedBytes);
-  const Shape& s = params.call.shape;
-  const int bytes = std::min(kStages, ceil_div(s.kv_len, Keys::kKeys)) * sizeof(Keys);
-  stream.launch(kernel<Products>, {checked_count(whole_blocks(s) << params.part_bits), 32, bytes},
-                params);
-}
-
-template <template <class, int> class Products, class Element>
-void launch_for_size(const Params& params, Stream stream) {
-  const int size = std::max(params.k.size, params.v.size);
-  if (size <= 64) return launch<Products<Element, 64>>(params, stream);
-  if (size <= 128) return launch<Products<Element, 128>>(params, stream);
-  launch<Products<Element, 256>>(params, stream);
-}
-
-}  // namespace forward_pass
-
-size_t forward_bytes(const Demand& demand) {
-  Carver carver(nullptr);
-  forward_pass::carve_parts(carver, demand.shape);
-  return carver.bytes();
-}
-
-void forward(const Call& call, const ForwardArrays& whole, void* workspace, Stream stream) {
-  using namespace forward_pass;
-  using ampere::NarrowProducts, ampere::WideProducts;
   const Shape& s = call.shape;
+  const int bytes = std::min(kStages, ceil_div(s.kv_len, Keys::kKeys)) * sizeof(Keys);
+  const int warps = warps_for_keys(s);
+  const int team = std::min({warps, kLargestTeam, ampere::kMaxSharedBytes / bytes});
   Carver carver(workspace);
-  const KeyParts parts = carve_parts(carver, s);
+  const KeyParts parts(carver, s, part_bits(warps / team));
   const ForwardArrays& arrays = parts.written(whole);
   const Params params{.call = call,
                       .q = like_q(s, call.q),
@@ -247,12 +280,28 @@ void forward(const Call& call, const ForwardArrays& whole, void* workspace, Stre
                       .arrays = arrays,
                       .scale = LogitScale::of(call),
                       .strips = strips_of(s),
-                      .part_bits = parts.bits};
-  if (call.dtype == Dtype::kBfloat16)
-    launch_for_size<NarrowProducts, __nv_bfloat16>(params, stream);
-  if (call.dtype == Dtype::kFloat16) launch_for_size<NarrowProducts, __half>(params, stream);
-  if (call.dtype == Dtype::kFloat32) launch_for_size<WideProducts, float>(params, stream);
+                      .part_bits = parts.bits,
+                      .team = team};
+  const int blocks = checked_count(whole_blocks(s) << parts.bits);
+  stream.launch(kernel<Products>, {blocks, 32 * team, bytes * team}, params);
   parts.merge(call, whole, stream);
+}
+
+}  // namespace forward_pass
+
+size_t forward_bytes(const Demand& demand) {
+  using namespace forward_pass;
+  Carver carver(nullptr);
+  const int bits = part_bits(warps_for_keys(demand.shape));  // as if without teams
+  KeyParts(carver, demand.shape, bits);
+  return carver.bytes();
+}
+
+void forward(const Call& call, const ForwardArrays& whole, void* workspace, Stream stream) {
+  const int size = std::max(call.shape.head_size, call.shape.value_size);
+  ampere::with_products(call.dtype, size, [&]<class Products>(std::type_identity<Products>) {
+    forward_pass::launch<Products>(call, whole, workspace, stream);
+  });
 }
 
 }  // namespace levattn::cuda::small

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
 template <class Variant, class Use>
 auto with_tiles(const Demand& demand, Use use) {
   if constexpr (Variant::kWide) {
-    if (!fits<Size256>(demand.shape)) return use(Size512{});
+    using Narrower = std::conditional_t<Variant::kGeneral, Size512, Size384>;
+    if (!fits<Size256>(demand.shape)) return with_first_fit<Narrower, Size512>(demand.shape, use);
   }
   if constexpr (Variant::kGeneral) {
     return with_first_fit<Size64, Size128, Size256>(demand.shape, use);

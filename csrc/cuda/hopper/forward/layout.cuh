@@ -29,7 +29,7 @@ struct Tiling {
   static constexpr int kRows = kWarpgroups * kWarpgroupRows, kKeys = kSizes.keys;
   static constexpr int kQSlots = kSizes.q_slots, kKvSlots = kSizes.kv_slots;
   static constexpr bool kPaired = kSizes.paired;
-  static constexpr int kStagedPanels = std::min(2, kValueSize / kPanelColumns);
+  static constexpr int kStagedPanels = kValueSize / kPanelColumns % 2 ? 1 : 2;
 };
 
 // At size 64 the softmax takes as long as the products, so a third warpgroup has time to fill. Its
@@ -53,6 +53,13 @@ struct Size256
     : Tiling<Sizes{.head_size = 256, .value_size = 256, .keys = 64, .q_slots = 1, .kv_slots = 2}> {
 };
 
+// In a pair, these are the sizes that each block holds.
+struct Size384 : Tiling<Sizes{.head_size = 192,
+                              .value_size = 192,
+                              .keys = 64,
+                              .q_slots = 1,
+                              .kv_slots = 2,
+                              .paired = true}> {};
 struct Size512 : Tiling<Sizes{.head_size = 256,
                               .value_size = 256,
                               .keys = 48,
@@ -110,6 +117,7 @@ struct Shared {
   Ring<kItemSlots> item_ring;
   Ring<Tiles::kQSlots> q_ring;
   Ring<Tiles::kKvSlots> k_ring, v_ring;
+  MailboxIf<Tiles::kPaired> mailbox;
   Barrier last_values;  // only in a paged call
 
   LEVATTN_INLINE void init() {
@@ -117,6 +125,7 @@ struct Shared {
     q_ring.init(Tiles::kWarps);
     k_ring.init(Tiles::kWarps);
     v_ring.init(Tiles::kWarps);
+    mailbox.init();
     last_values.init(1);
     if constexpr (Tiles::kPaired) LEVATTN_UNROLLED(warp, Tiles::kWarps) scores[warp].init();
   }

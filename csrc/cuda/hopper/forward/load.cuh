@@ -20,8 +20,13 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
                   (p.order.tiles - 1 - rank) * positions, own_set % sets_per_row << p.head_bits};
 
   const RowPlan row = p.call.plan.rows[at.batch];
-  const Hull keys = gather_spans(p.call.plan.q_spans + int64_t{at.batch} * shape.q_len, shape.q_len,
-                                 at.position, positions, spans);
+  const Span* all = p.call.plan.q_spans + int64_t{at.batch} * shape.q_len;
+  const Hull keys = gather_spans(all, shape.q_len, at.position, positions, spans);
+  // Rows past the end are never stored. Left empty, they would make their warps mask every tile.
+#pragma unroll 1
+  for (int i = lane_index(); i < positions; i += 32) {
+    if (at.position + i >= shape.q_len) spans[i] = {INT_MIN / 2, INT_MAX / 2};
+  }
   const int step = Variant::kGeneral && p.call.query_lines.data ? kLineStep : 1;
   const Walk whole = p.lists.cover(row) ? Walk::listed(p.lists, at.batch, at.head, at.position)
                                         : Walk::over(keys, Tiles::kKeys, step);
@@ -42,7 +47,8 @@ LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& sh
   Cursor<Tiles::kQSlots> q_at;
   for (;; item_at.advance(), q_at.advance()) {
     Barrier& described = shared.item_ring.claim(item_at);
-    const Item item = describe(p.queue.claim(item_at), shared.spans[item_at.slot()]);
+    const Item item =
+        describe(p.queue.claim(item_at.count(), shared.mailbox), shared.spans[item_at.slot()]);
     const bool done = item.keys.count == 0;
     __syncwarp();
     if (elect_one()) {

@@ -78,6 +78,7 @@ class Cursor {
   Cursor() = default;
   LEVATTN_INLINE explicit Cursor(uint32_t count) : count_(count) {}
 
+  LEVATTN_INLINE uint32_t count() const { return count_; }
   LEVATTN_INLINE int slot() const { return count_ % kSlots; }
   LEVATTN_INLINE uint32_t lap() const { return count_ / kSlots % 2; }
   LEVATTN_INLINE Cursor next() const {

@@ -23,7 +23,7 @@ class Family:
     paired_size: int | None = None
     """A larger one for the training kernels, which then take two blocks for each tile."""
     sums_bias_up_to: int = 0
-    """The head size up to which backward can add up a bias's gradient as it goes."""
+    """The head size up to which backward can give a bias's gradient as it goes."""
     size_step: int = 8
     """Head sizes are padded to this, as a GPU copies rows 16 bytes at a time."""
     fold: int = 64

@@ -76,7 +76,8 @@ class Call:
             bias = bias.astype(jnp.float32)
         if not self.family.on_gpu or step.startswith("small_"):
             return {"bias": bias}
-        return {"bias": bias} | biases.lines(self.problem, bias, of_keys=step == "backward")
+        lines = biases.lines(self.family, self.problem, bias, of_keys=step == "backward")
+        return {"bias": bias} | lines
 
     def for_each_example(self, x: jax.Array | None) -> jax.Array | None:
         return None if x is None else jnp.broadcast_to(x, (self.problem.batch, *x.shape))
@@ -159,12 +160,15 @@ def backward(
     p, family, operands, scales = call.problem, call.family, call.operands, saved.stats.scales
     softmax, rest = saved.stats.softmax, saved.stats.out_rest
     d_out, d_lse = cotangent if call.family.on_gpu else remainder.into_cotangent(cotangent, rest)
-    out, narrowed = saved.result.out, None
+    out, rest, narrowed = saved.result.out, rest if family.on_gpu else None, None
+    if out is None:  # the kernels only add it to the remainder, which may as well take its place
+        is_alike = rest is not None and rest.dtype == d_out.dtype
+        out, rest = (rest, None) if is_alike else (jnp.zeros_like(d_out), rest)
     if survey is not None:
         narrowed = float32.Backward(p, scales, cotangent, survey)
         out, d_out, d_lse = narrowed.narrow_output(out), narrowed.d_out, narrowed.d_lse
         softmax = softmax | {"log_sums": softmax["log_sums"] - float32.WEIGHT_BOOST}
-    given = {"out": out, "d_out": d_out, "out_rest": rest if family.on_gpu else None} | softmax
+    given = {"out": out, "d_out": d_out, "out_rest": rest} | softmax
     given["d_lse"] = None if d_lse is None else d_lse.swapaxes(1, 2)
 
     key_dtype = "float32" if targets.has_float_keys(p) else p.dtype
@@ -174,10 +178,11 @@ def backward(
     results["stats"] = Struct((p.batch, p.heads, 2, padded_length), jnp.float32)
     changes = narrowed.arrays(operands.q) if narrowed else {}
     step = "small_backward" if small.takes_backward(family, p) else "backward"
+    of_bias = {}
     if "bias" in wanted and operands.bias is not None and step == "backward":
-        results |= biases.sums(family, p, operands.bias)
+        of_bias = biases.results(family, p, operands.bias)
     arrays = call.arrays(step, scales) | given | changes
-    computed = call.run(step, arrays, results, deterministic=p.deterministic)
+    computed = call.run(step, arrays, results | of_bias, deterministic=p.deterministic)
     found = {name: computed[f"d{name}"] for name in "qkv"}
 
     gains, exponent = narrowed.gains() if narrowed else (None, None)
@@ -185,8 +190,8 @@ def backward(
         operand = getattr(operands, name)
         if name == "sinks":
             x = _sink_gradient(family, operand, softmax, computed["stats"][:, :, 1], gains)
-        elif name == "bias" and "bias_sums" in computed:
-            x = biases.gradient(operand, computed["bias_sums"])
+        elif name == "bias" and of_bias:
+            x = biases.gradient(family, p, operand, computed)
         else:
             x = _score_sums(
                 call, call.arrays("score_sums", scales) | given | {"gains": gains}, name

@@ -16,7 +16,7 @@ Arrays = dict[str, jax.Array]
 Struct = jax.ShapeDtypeStruct
 
 _DENSE = ("mask", "mask_cells", "query_bits", "key_bits", "bias", "query_lines", "key_lines")
-_OF_ANY_GPU = ("mask", "small_forward", "small_backward")
+_OF_ANY_GPU = ("mask", "bias", "small_forward", "small_backward")
 
 
 def call(

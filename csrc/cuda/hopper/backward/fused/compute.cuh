@@ -165,6 +165,9 @@ class Compute {
       locate().add_to_lines(p_.bias_sums, p_.call.shape, first_query, dp);
     }
     ds_.pack(dp.x);
+    if (Variant::kGeneral && p_.d_bias.data) {
+      locate().store_transposed(p_.d_bias, p_.call.shape, first_query, ds_);
+    }
   }
 
   LEVATTN_INLINE void issue_dq(Dq& dq) {

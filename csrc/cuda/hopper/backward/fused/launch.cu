@@ -118,6 +118,7 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
                 .stats = arrays.stats,
                 .query_factors = arrays.query_factors,
                 .bias_sums = arrays.bias_sums,
+                .d_bias = arrays.d_bias,
                 .scale = LogitScale::of(call),
                 .work = carving.work,
                 .queue = Queue::of(carving.work.queue, most_items, call),

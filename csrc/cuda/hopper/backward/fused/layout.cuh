@@ -46,6 +46,7 @@ struct Params {
   const float* stats;
   const uint16_t* query_factors;
   Dense<float> bias_sums;
+  Dense<uint16_t> d_bias;
   LogitScale scale;
   Workspace work;
   Queue queue;

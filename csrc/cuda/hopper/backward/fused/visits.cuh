@@ -57,15 +57,30 @@ LEVATTN_INLINE void add_totals(Totals& all, const Totals& own) {
   atomicAdd(&all.squared_tiles, own.squared_tiles);
 }
 
+// Each quad of a warp takes a tile of its own. One block reads the whole row, so it needs many
+// loads in flight.
+LEVATTN_INLINE Hull hull_of_tile(const Span* spans, int kv_len, int tile) {
+  Hull hull;
+#pragma unroll 8
+  for (int i = 0; i < kKeys; i += 4) {
+    hull.add(spans[min(tile * kKeys + i + lane_index() % 4, kv_len - 1)]);
+  }
+  LEVATTN_UNROLLED(bit, 2) {
+    hull.add({__shfl_xor_sync(kAllLanes, hull.begin, 1 << bit),
+              __shfl_xor_sync(kAllLanes, hull.end, 1 << bit)});
+  }
+  return hull;
+}
+
 // A whole block runs this.
 LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int tile_queries,
                                 int64_t batch) {
   const int key_tiles = work.key_tiles, query_tiles = work.query_tiles, kv_len = call.shape.kv_len;
   Span* visits = work.visits + batch * key_tiles;
-  for (int n = warp_index(); n < key_tiles; n += blockDim.x / 32) {
-    const Hull hull = gather_spans(call.plan.kv_spans + batch * kv_len, kv_len, n * kKeys, kKeys);
+  for (int n = threadIdx.x / 4; n < ceil_div(key_tiles, 8) * 8; n += blockDim.x / 4) {
+    const Hull hull = hull_of_tile(call.plan.kv_spans + batch * kv_len, kv_len, n);
     const Span tiles{hull.begin / tile_queries, ceil_div(hull.end, tile_queries)};
-    if (lane_index() == 0) visits[n] = hull.empty() ? Span{query_tiles, 0} : tiles;
+    if (n < key_tiles) visits[n] = hull.empty() ? Span{query_tiles, 0} : tiles;
   }
   __syncthreads();
   if (warp_index() == 0) raise_ends(visits, key_tiles);
@@ -75,8 +90,17 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) visits[n].end = row.end_without_gap(n);
   __syncthreads();
 
-  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) add_totals(*work.totals, row.totals(n));
-  if (warp_index() == 0) place_pivots(visits, key_tiles, work.pivots + batch * key_tiles);
+  Totals own{};
+  bool any_slides = false;
+  int* pivots = work.pivots + batch * key_tiles;
+  for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
+    const Totals tile = row.totals(n);
+    own = {own.tiles + tile.tiles, own.squared_tiles + tile.squared_tiles};
+    any_slides |= n + 1 < key_tiles && Pivots::slides(visits[n], visits[n + 1]);
+    pivots[n] = visits[n].end;
+  }
+  if (own.tiles) add_totals(*work.totals, own);
+  if (__syncthreads_or(any_slides) && warp_index() == 0) place_pivots(visits, key_tiles, pivots);
 }
 
 // The same for a row with lists, and one set of its heads. It ranks the lists' entries.

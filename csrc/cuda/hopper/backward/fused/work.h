@@ -128,13 +128,17 @@ struct Ticket {
 // else a pivot would only make a tile wait for the shares of the one before.
 class Pivots {
  public:
+  // Whether a key tile's range is the next one's, moved back. If none is, each pivot is the end.
+  static LEVATTN_PORTABLE bool slides(Span visits, Span next) {
+    const int length = visits.end - visits.begin;
+    return visits.end != next.end && length == next.end - next.begin && length > kFewTiles;
+  }
+
   // Takes a row's visits from the last key tile to the first.
   LEVATTN_PORTABLE int next(Span visits) {
     const auto [begin, end] = visits;
-    const int length = end - begin;
-    const bool slides = end != last_.end && length == last_.end - last_.begin && length > kFewTiles;
-    if (pivot_ > end) pivot_ -= length;
-    if (!slides || pivot_ > end || pivot_ <= begin) pivot_ = end;
+    if (pivot_ > end) pivot_ -= end - begin;
+    if (!slides(visits, last_) || pivot_ > end || pivot_ <= begin) pivot_ = end;
     last_ = visits;
     return pivot_;
   }

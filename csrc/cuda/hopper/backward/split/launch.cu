@@ -93,7 +93,8 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
 
 size_t workspace_bytes(const Demand& demand) {
   const auto bytes = [&](auto tiles) { return Workspace(tiles, demand, nullptr).bytes; };
-  return std::max(bytes(Size192{}), with_first_fit<Size256, Size512>(demand.shape, bytes));
+  return std::max(with_first_fit<Size192, Size384, Size512>(demand.shape, bytes),
+                  with_first_fit<Size256, Size512>(demand.shape, bytes));
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream) {
@@ -101,7 +102,8 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace, S
     // The general kernels take longest to compile, so they have one tiling.
     using Smaller = std::conditional_t<Variant::kGeneral, Size256, Size192>;
     using Larger = std::conditional_t<Variant::kWide, Size512, Size256>;
-    with_first_fit<Smaller, Size256, Larger>(call.shape, [&]<class Tiles>(Tiles tiles) {
+    using Between = std::conditional_t<Variant::kWide && !Variant::kGeneral, Size384, Larger>;
+    with_first_fit<Smaller, Size256, Between, Larger>(call.shape, [&]<class Tiles>(Tiles tiles) {
       const Workspace work(tiles, demand_of(call), workspace);
       if (!own.only_if_shifted) stream.clear(work.queues, 2 * sizeof(int));
       Tiles::for_each_pass(

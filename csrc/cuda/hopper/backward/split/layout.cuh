@@ -40,6 +40,7 @@ struct Sizes {
 template <Sizes kSizes>
 struct Tiling {
   static constexpr int kHeadSize = kSizes.head_size, kValueSize = kSizes.value_size;
+  static constexpr bool kPaired = kSizes.paired;
 
   template <bool kOfQueries>
   struct Pass {
@@ -63,6 +64,12 @@ struct Size256
     : Tiling<Sizes{
           .head_size = 256, .value_size = 256, .streamed_keys = 48, .streamed_queries = 64}> {};
 
+// In a pair, these are the sizes that each block holds.
+struct Size384 : Tiling<Sizes{.head_size = 192,
+                              .value_size = 192,
+                              .streamed_keys = 48,
+                              .streamed_queries = 64,
+                              .paired = true}> {};
 struct Size512 : Tiling<Sizes{.head_size = 256,
                               .value_size = 256,
                               .streamed_keys = 32,
@@ -153,11 +160,13 @@ struct Shared {
   Ring<kItemSlots> item_ring;
   Ring<1> own_ring;
   Ring<kSlots> ring;
+  MailboxIf<Pass::kPaired> mailbox;
 
   LEVATTN_INLINE void init() {
     item_ring.init(kWarps + 1);  // and the thread that streams
     own_ring.init(kWarps);
     ring.init(kWarps);
+    mailbox.init();
     if constexpr (!Pass::kOwnsQueries) LEVATTN_UNROLLED(warp, 4) slopes[warp].init();
     if constexpr (Pass::kPaired)
       LEVATTN_UNROLLED(i, kStrips) scores[i].init(), cotangents[i].init();

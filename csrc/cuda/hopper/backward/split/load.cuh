@@ -56,7 +56,7 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
   Cursor<1> own_at;
   for (;; item_at.advance(), own_at.advance()) {
     Barrier& described = shared.item_ring.claim(item_at);
-    const int index = p.queue.claim(item_at);
+    const int index = p.queue.claim(item_at.count(), shared.mailbox);
     const bool done = index >= p.order.count();
     const Item item = done ? Item{} : describe_item<Pass>(p, index);
     if (elect_one()) {
