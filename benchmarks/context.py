@@ -9,13 +9,13 @@ program but for its transfers on the first device, which should be a GPU, and ad
 import argparse
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tabulate import tabulate
 
@@ -133,6 +133,9 @@ def _without_transfers(strategy: Strategy) -> Strategy:
         def swap(self, parts: jax.Array) -> jax.Array:
             return jax.lax.optimization_barrier(parts)
 
+        def swap_together(self, parcels: Any) -> Any:
+            return self.swap(parcels)
+
         def move(self, x: jax.Array, moves: Any) -> jax.Array:
             return self.swap(x)
 
@@ -173,12 +176,25 @@ def transfers(program: Jaxpr, shards: int) -> Iterator[tuple[float, bool]]:
     share |= dict.fromkeys(("all_to_all", "reduce_scatter"), 1 - 1 / shards)
     barriers = [x for x in program.eqns if x.primitive.name == "optimization_barrier"]
     for equation in program.eqns:
-        if (name := equation.primitive.name) in share:
-            sent = equation.invars[0].aval
+        name = equation.primitive.name
+        if name in share:
+            yield share[name] * _bytes(equation.invars), False
+        elif _is_group(equation):
             is_beside = any(x.invars[0] is equation.outvars[0] for x in barriers)
-            yield share[name] * math.prod(sent.shape) * sent.dtype.itemsize, is_beside
+            yield share["all_to_all"] * _bytes(equation.outvars), is_beside
+            continue
         for inner in jaxprs_in_params(equation.params):
             yield from equation.params.get("length", 1) * list(transfers(inner, shards))
+
+
+def _is_group(equation: JaxprEqn) -> bool:
+    """Whether it comes from `Strategy.swap_together`."""
+    inner = (x for branch in equation.params.get("branches", ()) for x in branch.eqns)
+    return any(x.primitive.name == "xla_metadata_call" for x in inner)
+
+
+def _bytes(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(x.aval.shape) * x.aval.dtype.itemsize for x in arrays)
 
 
 def seconds_waited(sent: list[tuple[float, bool]], a_round: float, link: float) -> float:

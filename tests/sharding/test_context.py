@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +149,17 @@ TRAFFIC = {
 def test_a_single_round_sends_only_what_it_needs(devices, chosen):
     _, traffic = run_beside_tensor_parallelism(devices, chosen)
     assert traffic == TRAFFIC[chosen]
+
+
+@pytest.mark.usefixtures("real_sizes")
+def test_backward_sends_one_number_for_each_row_of_a_16_bit_output(devices):
+    floats, d_out = arrays(batch=1, dtype=jnp.bfloat16, kv_heads=4)
+    attend = functools.partial(levattn.attention, backend="flash", context_strategy="heads")
+    with jax.set_mesh(make_mesh(devices, context=4)):
+        pull_back = jax.jit(lambda x: jax.vjp(lambda x: attend(**x), x)[1])(floats)
+        program = str(jax.make_jaxpr(pull_back)(d_out))
+    sent = Counter(re.findall(r":(\w+)\[[\d,]*\]\S* = all_to_all", program))
+    assert sent == {"bf16": 7, "f32": 1}  # q, k, v, d_out and three gradients; then d_out . out
 
 
 @functools.cache

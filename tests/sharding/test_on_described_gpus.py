@@ -13,6 +13,8 @@ ROWS = {  # tokens, heads and key heads, the shards, and the strategy
     "two": ((65536, 32, 8), 2, "heads"),
     "eight": ((65536, 32, 8), 8, "heads"),
     "gathered": ((65536, 20, 5), 8, "gather"),
+    "ungrouped whole": ((65536, 8, 8), 1, "auto"),
+    "ungrouped gathered": ((65536, 8, 8), 8, "gather"),
     "long whole": ((131072, 20, 5), 1, "auto"),
     "long four": ((131072, 20, 5), 4, "heads"),
     "longest whole": ((262144, 32, 8), 1, "auto"),
@@ -45,6 +47,7 @@ def test_all_but_the_first_and_last_transfers_run_beside_a_kernel(programs, name
     [
         ("two", "whole", 0.7),
         ("eight", "whole", 0.25),
+        ("ungrouped gathered", "ungrouped whole", 0.4),
         ("long four", "long whole", 0.45),
         ("windowed", "longest whole", 0.3),
     ],

@@ -62,7 +62,7 @@ class Program:
             if x.opcode == "while":
                 turns = int(re.search(r'"known_trip_count":\{"n":"(\d+)', x.rest)[1])
                 return turns * self.schedule(re.search(r"body=%([\w.-]+)", x.rest)[1])
-            if x.opcode.startswith(("all-", "collective-", "reduce-scatter")):
+            if x.opcode.startswith(("all-", "collective-", "reduce-scatter", "async-")):
                 return {"start": "[", "done": "]"}.get(x.opcode.split("-")[-1], "S")
             return "K" * bool(re.search(r'target="levattn_\w+_(for|back)ward"', x.rest))
 

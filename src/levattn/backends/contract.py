@@ -73,5 +73,7 @@ class Implementation:
 
     The caller rounds them to the operands' dtypes. The cotangent of the lse may be None.
     """
+    needs_output: Callable[[Any], bool] = lambda _: True
+    """If not, `backward` may get None for it, with `d_out . out` taken off the lse's cotangent."""
     loan: Loan | None = None
     """Set for a fused kernel of Levanter's that `auto` may hand the call to."""

@@ -42,6 +42,8 @@ class Passes:
 
     is_differentiated: bool = dataclasses.field(default=False, kw_only=True)
     """JAX will look inside `forward` for its derivative."""
+    needs_output: bool = dataclasses.field(default=True, kw_only=True)
+    """What the implementation's field of this name says of the call."""
 
     def forward(self, steps: Steps, operands: Operands) -> Saved:
         return steps(None)(operands)

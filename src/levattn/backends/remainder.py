@@ -22,10 +22,10 @@ def split(out: jax.Array, dtype: str) -> tuple[jax.Array, jax.Array]:
     return rounded, (out - rounded.astype(out.dtype)).astype(jnp.bfloat16)
 
 
-def into_cotangent(cotangent: Result, remainder: jax.Array | None) -> Result:
-    """Backward takes the log-sum-exp's cotangent off delta, so the correction can go in there."""
-    if remainder is None:
+def into_cotangent(cotangent: Result, part: jax.Array | None) -> Result:
+    """Backward takes the lse's cotangent off delta, so a part of the output can count there."""
+    if part is None:
         return cotangent
     d_out, d_lse = cotangent
-    missing = (remainder.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
+    missing = (part.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
     return Result(d_out, -missing if d_lse is None else d_lse - missing)

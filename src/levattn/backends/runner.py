@@ -37,6 +37,7 @@ class Runner:
                 problem, operands, with_jvp(forward, refuse_derivative)(operands)
             )
         under_sharded_vmap = bool(jax_private.vmapped_axes()[1])
+        passes = dataclasses.replace(passes, needs_output=own.needs_output(problem))
         route = derivatives.Route(own, problem, self.machine, passes, under_sharded_vmap)
         return derivatives.attend(route, operands)
 

@@ -47,6 +47,7 @@ def _dense(family: Family) -> Implementation:
         repair=install.rebuild,
         forward=partial(outliers.forward, family),
         backward=partial(outliers.backward, family),
+        needs_output=lambda problem: problem.dtype == "float32",
     )
 
 

@@ -66,7 +66,8 @@ class ByReach(Passes):
     @property
     def _ways(self) -> list[InRounds]:
         strategies = (*self.halos, self.general)
-        return [InRounds(each, is_differentiated=self.is_differentiated) for each in strategies]
+        own = {"is_differentiated": self.is_differentiated, "needs_output": self.needs_output}
+        return [InRounds(each, **own) for each in strategies]
 
     def _branch(self, operands: Operands) -> jax.Array:
         """It asks how far a query looks, and not only past its shard: a halo balances no work."""

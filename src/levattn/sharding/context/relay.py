@@ -1,11 +1,12 @@
 """The loop over one pass's rounds, which hides their traffic behind their work.
 
-While the backend works on a round, one all-to-all brings the next round's inputs and takes the last
-round's results home. It must be one: XLA runs only a single collective beside a kernel.
+While the backend works on a round, one group of all-to-alls brings the next round's inputs and
+takes the last round's results home. XLA runs only a single collective, or group, beside a kernel.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from levattn.problem.operands import DECLARATIONS
-from levattn.sharding.context import bundle
 from levattn.sharding.context.strategy import Strategy
 
 Named = dict[str, jax.Array]
@@ -79,24 +79,25 @@ class Relay:
         return found | {n: self._collect(n, zeros[n], x) for n, x in state.sums.items()}, stats
 
     def _overlapping_turns(self, state: _State, stats: Any) -> tuple[_State, Any]:
-        """As a scan of the turns, but the first and the last have less to send."""
-        count = self._strategy.rounds
+        """As a scan of the turns, but unrolled: in a loop XLA runs no group beside a kernel."""
+        count, found = self._strategy.rounds, []
+        for number in range(count):
+            own = jax.tree.map(operator.itemgetter(number), stats)
+            state, new = self._turn(self._fenced(state), own, is_last=number == count - 1)
+            found.append(new)
+        return state, jax.tree.map(lambda *each: jnp.stack(each), *found)
 
-        def own_stats(state: _State) -> Any:
-            return jax.tree.map(
-                lambda x: lax.dynamic_index_in_dim(x, state.number, 0, False), stats
-            )
+    def _fenced(self, state: _State) -> _State:
+        """An array that several shards share travels as a copy for each. Left alone, XLA would make
+        all rounds' copies at the start, and sum their gradients only at the end."""
 
-        def later(state: _State, stack: Any, is_last: bool = False) -> tuple[_State, Any]:
-            after, new = self._turn(state, own_stats(state), is_last)
-            put = functools.partial(lax.dynamic_update_index_in_dim, index=state.number, axis=0)
-            return after, jax.tree.map(put, stack, new)
+        def shared(arrays: Named) -> Named:
+            return {n: x for n, x in arrays.items() if self._strategy.shares(_kind(n))}
 
-        state, first = self._turn(state, own_stats(state))
-        both = state, jax.tree.map(lambda x: lax.broadcast(x, (count,)), first)
-        if count > 2:
-            both = lax.fori_loop(0, count - 2, lambda _, both: later(*both), both)
-        return later(*both, is_last=True)
+        fenced = shared(self._cut), shared(state.filled), state.arrived
+        cut, filled, arrived = lax.optimization_barrier(fenced)
+        self._cut |= cut
+        return state._replace(filled=state.filled | filled, arrived=arrived)
 
     def _turn(self, state: _State, stats: Any, is_last: bool = False) -> tuple[_State, Any]:
         own = self._strategy
@@ -127,11 +128,11 @@ class Relay:
         """Swaps the parcels during a round's work. The barriers leave XLA no other order."""
         if not jax.tree.leaves(parcels):
             return parcels, self._work(*inputs)
-        tied, inputs = lax.optimization_barrier((bundle.tie(parcels), inputs))
+        flat, inputs = lax.optimization_barrier((_flat(parcels), inputs))
         with set_xla_metadata(latency_metadata=_LONG):
             done = self._work(*inputs)
-        tied, done = lax.optimization_barrier((self._strategy.swap(tied), done))
-        return bundle.untie(tied, parcels), done
+        flat, done = lax.optimization_barrier((self._strategy.swap_together(flat), done))
+        return _shaped_like(parcels, flat), done
 
     def _parcels(self, index: jax.Array) -> Named:
         packed = {n: self._pack(n, self._share(index, n, x)) for n, x in self._cut.items()}
@@ -160,7 +161,7 @@ class Relay:
     def _swap[T](self, parcels: T) -> T:
         if not jax.tree.leaves(parcels):
             return parcels
-        return bundle.untie(self._strategy.swap(bundle.tie(parcels)), parcels)
+        return _shaped_like(parcels, self._strategy.swap_together(_flat(parcels)))
 
     def _is_cut(self, name: str, x: jax.Array) -> bool:
         return self._strategy.round_axis(_kind(name), x) is not None
@@ -181,6 +182,15 @@ class Relay:
         matrix, width = self._by_round(name, total)
         x = x.astype(total.dtype).reshape(-1, width)
         return lax.dynamic_update_slice_in_dim(matrix, x, index * width, 1).reshape(total.shape)
+
+
+def _flat[T](parcels: T) -> T:
+    """Given more axes, XLA may choose a layout that costs a transpose on each side."""
+    return jax.tree.map(lambda x: x.reshape(len(x), -1), parcels)
+
+
+def _shaped_like[T](parcels: T, flat: T) -> T:
+    return jax.tree.map(lambda like, x: x.reshape(like.shape), parcels, flat)
 
 
 def _back(way: Callable[..., Any], name: str, like: jax.Array, parts: Any) -> jax.Array:

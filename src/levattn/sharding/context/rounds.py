@@ -12,7 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from levattn.backends import remainder
 from levattn.backends.contract import Saved
 from levattn.backends.derivatives import Passes, Steps
 from levattn.problem.operands import Gradients, Operands
@@ -51,18 +53,21 @@ class InRounds(Passes):
 
         def work(sent: Sent, stats: Any) -> tuple[Sent, None]:
             def result(index: int, prefix: str = "") -> Result:
-                return Result(
-                    *(sent[prefix + n][index] for n in Result._fields if prefix + n in sent)
-                )
+                parts: Any = (sent.get(prefix + name) for name in Result._fields)
+                return Result(*(x and x[index] for x in parts))
 
             calls = enumerate(self.calls(sent))
             found = [step(call, Saved(result(i), stats[i]), result(i, "d_")) for i, call in calls]
             return _by_name(found), None
 
-        given = operands.present() | _named(saved.result) | _named(cotangent, "d_")
+        if self.strategy.hides_traffic and not self.needs_output:  # then it need not travel
+            given = _named(_with_delta(cotangent, saved.result.out), "d_")
+        else:
+            given = _named(saved.result) | _named(cotangent, "d_")
         # A set's order differs between processes, and all must send in the same order.
         zeros = {name: jnp.zeros_like(getattr(operands, name)) for name in sorted(wanted)}
-        return Relay(self.strategy, given, zeros, work, self._overlaps).run(saved.stats)[0]
+        relay = Relay(self.strategy, operands.present() | given, zeros, work, self._overlaps)
+        return relay.run(saved.stats)[0]
 
     def calls(self, sent: Sent) -> list[Operands]:
         """What the backend gets in a round."""
@@ -77,6 +82,13 @@ class InRounds(Passes):
 
     def _step(self, steps: Steps) -> Callable[..., Any]:
         return steps(dataclasses.replace(self.strategy.call, beside_traffic=self._overlaps))
+
+
+def _with_delta(cotangent: Result, out: jax.Array) -> Result:
+    """XLA for GPUs would fuse the sum with its packing, and take four times as long."""
+    d_lse = remainder.into_cotangent(cotangent, out).lse
+    apart = lax.platform_dependent(d_lse, cuda=lax.optimization_barrier, default=lambda x: x)
+    return Result(cotangent.out, apart)
 
 
 def _named(result: Result, prefix: str = "") -> Named:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import xla_metadata_call
 
 from levattn.objection import Objection
 from levattn.problem import Problem
@@ -99,6 +100,16 @@ class Strategy(abc.ABC):
     def swap(self, parts: jax.Array) -> jax.Array:
         """From [shards, ...] with a part for each, to the same with one from each."""
         return lax.all_to_all(parts, self.axes, 0, 0, tiled=True)
+
+    def swap_together[T](self, parcels: T) -> T:
+        """Swaps each leaf, in one NCCL group. Joining them into one array would copy each twice."""
+
+        def each(parcels: T) -> T:
+            return jax.tree.map(self.swap, parcels)
+
+        # On CPUs, collectives inside a call can deadlock with those around it.
+        as_group = xla_metadata_call(each, _collectives_group="", inlineable=False)
+        return lax.platform_dependent(parcels, cuda=as_group, default=each)
 
     def gather(self, x: jax.Array, axis: int) -> jax.Array:
         # Under a vmap that has left an axis Explicit, JAX cannot lower all_gather's transpose.
