@@ -4,13 +4,14 @@ That is a copy, which no fused kernel can beat.
 """
 
 from collections.abc import Set
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from levattn.backends.contract import Implementation, Saved, Tier
 from levattn.machines.environment import Environment
-from levattn.problem import Problem, record
+from levattn.problem import Problem, masks, record
 from levattn.problem.operands import Gradients, Operands
 from levattn.problem.result import Result
 from levattn.request import AttentionBackend
@@ -24,10 +25,9 @@ _HONOURS = (
 
 def _sees_it(operands: Operands) -> jax.Array:
     """bool [batch, q_len, heads or 1, 1]"""
-    sees = (operands.span_begins <= 0) & (operands.span_ends > 0)
-    if operands.q_ids is not None:
-        sees &= operands.q_ids == operands.kv_ids
-    sees = sees[:, :, None, None]
+    ids: Any = None if operands.q_ids is None else (operands.q_ids, operands.kv_ids)
+    spans = operands.span_begins, operands.span_ends
+    sees = masks.visible(spans, jnp.zeros(1, jnp.int32), ids)[..., None]
     return sees if operands.mask is None else sees & operands.mask.swapaxes(1, 2)
 
 
