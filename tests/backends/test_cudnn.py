@@ -5,6 +5,7 @@ import json
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import levattn
@@ -16,7 +17,7 @@ from levattn.machines.native import Build
 from levattn.problem import LLAMA_LAYER
 from levattn.trials import dense, running
 from support import cudnn_double
-from support.cases import both_passes, checker_of, drawn, split
+from support.cases import assert_matches, both_passes, case, checker_of, drawn, split
 from test_conformance import *  # noqa: F403
 
 
@@ -43,6 +44,23 @@ def test_packed_rows_are_right_without_the_compiled_module(backend, monkeypatch,
     monkeypatch.setattr(detection, "current", lambda: machine)
     checker_of(name)(both_passes(backend, drawn(name)[0])(*drawn(name)))
     assert decision_log.decisions()[0].implementation is cudnn.DENSE
+
+
+@pytest.mark.parametrize(
+    ("ids", "window", "is_masked"),
+    [
+        (np.arange(200) // 50, None, False),
+        (np.arange(200) % 3, None, False),
+        (np.arange(200) // 2, None, True),
+        (np.arange(200) % 3, 50, True),
+    ],
+    ids=["documents", "strays", "crowded", "strays-under-a-window"],
+)
+def test_ids_that_would_cost_more_go_in_as_a_dense_mask(backend, ids, window, is_masked):
+    call, d_out = case(segment_ids=ids.astype("i4"), window=window).draw()
+    cudnn_double.had_a_mask.clear()
+    assert_matches(jax.block_until_ready(both_passes(backend, call)(call, d_out)), call, d_out)
+    assert cudnn_double.had_a_mask == ({True} if is_masked else set())
 
 
 @pytest.mark.parametrize(("count", "calls"), [(2, [(16, 4096)]), (16, [(8, 4096)])])

@@ -10,8 +10,9 @@ import pytest
 
 import levattn
 from levattn.backends.reference import factors
+from levattn.backends.reference.tiling import Tiling
 from levattn.machines import described, detection
-from levattn.problem import oracle
+from levattn.problem import arguments, oracle
 from support.cases import (
     assert_matches,
     both_passes,
@@ -165,6 +166,21 @@ def test_emptied_tiles_are_not_computed_in_either_pass():
     results = both_passes(call["q"])
     assert np.isfinite(results[:, :, :128]).all()
     assert np.isnan(results[:, :, 128:]).all()
+
+
+@pytest.mark.parametrize(("padding", "tiles"), [(0, 4), (12, 5), (40, 7)])
+def test_padding_that_comes_back_moves_no_document_while_it_fits_a_block(padding, tiles):
+    positions = np.arange(512)
+    ids = np.where(positions % 128 < 128 - padding, positions // 128, -1).astype("i4")
+    call, _ = case(batch=1, length=512, segment_ids=ids).draw()
+    problem, operands = arguments.normalise(**call)
+
+    @quick_jit
+    def count(operands):
+        tiling = Tiling(problem, detection.current(), operands)
+        return jax.lax.map(tiling.occupied, tiling.rows.indices()).sum()
+
+    assert count(operands) == tiles
 
 
 @pytest.fixture

@@ -51,11 +51,16 @@ class ByIds(NamedTuple):
     """int32 [batch, kv_len]: their positions."""
     runs: Spans
 
-    def hulls(self) -> Spans:
-        """In the keys' own order: from the first key that a query sees to the last."""
+    def hulls(self, places: jax.Array | None = None) -> Spans:
+        """From the first key that a query sees to the last, if the keys have moved to `places`."""
         first, after = self.runs
+        order = (
+            self.order
+            if places is None
+            else jnp.take_along_axis(places, self.order, 1, mode="clip")
+        )
         begins, lasts = (
-            jnp.take_along_axis(self.order, at, 1, mode="clip") for at in (first, after - 1)
+            jnp.take_along_axis(order, at, 1, mode="clip") for at in (first, after - 1)
         )
         return begins, jnp.where(first < after, lasts + 1, 0)
 

@@ -34,7 +34,7 @@ def _tier(skips_work: bool, machine: Environment) -> Tier:
 
 def _packed_forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
     usual = partial(passes.forward, packed, problem, machine, operands)
-    has_misfit = packed.misfits(operands).any()
+    has_misfit = strays.needs_mending(problem, machine, operands)
     saved = detour.choose([has_misfit], partial(strays.forward, problem, machine, operands), usual)
     return Saved(saved.result, (saved.stats, has_misfit))
 

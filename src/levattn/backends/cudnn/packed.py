@@ -15,6 +15,7 @@ import numpy as np
 from levattn.backends import varying
 from levattn.backends.cudnn import folding
 from levattn.backends.cudnn.graph import LENGTH_STEP, round_up
+from levattn.backends.orders import run_starts
 from levattn.machines import native
 from levattn.problem import Problem
 from levattn.problem.operands import Operands
@@ -22,6 +23,7 @@ from levattn.problem.operands import Operands
 _TOKENS_A_SLOT = 192
 _MOST_SLOT_TOKENS = 2**22
 """cuDNN starts blocks for the whole row's length in every slot, so an empty slot costs time."""
+_CROWDED_LENGTH = 16
 _ALIGNMENT = 4
 """In entries of a table."""
 
@@ -51,15 +53,16 @@ def fits(problem: Problem) -> bool:
 
 
 def misfits(operands: Operands) -> jax.Array:
-    """For each row, whether its keys have other ids than its queries, or an id comes back."""
+    """Whether the keys have other ids than the queries, or an id comes back."""
     ids = operands.q_ids
     assert ids is not None
     comes_back = run_starts(ids).sum(1) != run_starts(jnp.sort(ids, 1)).sum(1)
-    return comes_back | jnp.any(ids != operands.kv_ids, 1)
+    return comes_back.any() | jnp.any(ids != operands.kv_ids)
 
 
-def run_starts(ids: jax.Array) -> jax.Array:
-    return (ids != jnp.roll(ids, 1, 1)).at[:, 0].set(True)
+def is_crowded(ids: jax.Array) -> jax.Array:
+    """Whether the documents need so many launches that a dense mask takes less time."""
+    return run_starts(jnp.sort(ids, 1)).sum() * _CROWDED_LENGTH > ids.size
 
 
 def attend(problem: Problem, operands: Operands) -> list[jax.Array]:

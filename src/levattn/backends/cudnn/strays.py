@@ -2,21 +2,22 @@
 
 That route takes each run of an id for a document. Strays meet no other token, so they are served
 as a short call of their own, or with all the others if they are many. Sorted by id, they suit the
-packed route again. But a window counts positions, so then the reference serves them.
+packed route again. But a window counts positions, so then the reference serves the short call. What
+is left goes in with a dense mask if that is small enough, and otherwise to the reference.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Set
-from typing import Any
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from levattn.backends import detour
+from levattn.backends import detour, orders
 from levattn.backends.contract import Saved
-from levattn.backends.cudnn import packed, passes
+from levattn.backends.cudnn import dense, needs, packed, passes
 from levattn.backends.cudnn.graph import LENGTH_STEP, round_up
 from levattn.machines.environment import Environment
 from levattn.problem import Problem
@@ -33,18 +34,36 @@ Take = Callable[[Any], Any]
 Serve = Callable[[Problem, Operands, Take], Any]
 
 
+class _Servers(NamedTuple):
+    packed: Serve
+    dense: Serve
+    reference: Serve
+
+
+def needs_mending(problem: Problem, machine: Environment, operands: Operands) -> jax.Array:
+    ids: Any = operands.q_ids
+    misfits = packed.misfits(operands)
+    return misfits | packed.is_crowded(ids) if _affords_mask(problem, machine) else misfits
+
+
+def _affords_mask(p: Problem, machine: Environment) -> bool:
+    """Every step sets a rare branch's memory aside, so the mask may be twice as large as q."""
+    return p.kv_len <= 2 * p.heads * p.head_size and not needs.of_dense(p, machine)
+
+
 def forward(problem: Problem, machine: Environment, operands: Operands) -> Saved:
     """The stats are the log-sum-exp."""
 
-    def by_cudnn(call: Problem, its_operands: Operands, _: Take) -> Result:
-        result, lse = passes.forward(packed, call, machine, its_operands)
+    def by_cudnn(route: ModuleType, call: Problem, its_operands: Operands, _: Take) -> Result:
+        result, lse = passes.forward(route, call, machine, its_operands)
         return Result(result.out, lse)
 
     def by_reference(call: Problem, its_operands: Operands, _: Take) -> Result:
         with_lse = dataclasses.replace(call, return_lse=True)
         return detour.forward(with_lse, machine, its_operands).result
 
-    out, lse = _Strays(problem, operands).mend(by_cudnn, by_reference)
+    servers = _Servers(partial(by_cudnn, packed), partial(by_cudnn, dense), by_reference)
+    out, lse = _Strays(problem, machine, operands).mend(servers)
     return Saved(Result(out, lse if problem.return_lse else None), lse)
 
 
@@ -55,55 +74,61 @@ def backward(
     saved: Saved,
     cotangent: Result,
     wanted: Set[str],
-    is_unfit: jax.Array,
+    is_huge: jax.Array,
 ) -> Gradients:
-    """`is_unfit` sends the whole call to the reference."""
+    """`is_huge` sends the whole call to the reference."""
 
-    def by_cudnn(call: Problem, its_operands: Operands, take: Take) -> Gradients:
+    def by_cudnn(route: ModuleType, call: Problem, its_operands: Operands, take: Take) -> Gradients:
         rest = take(saved), take(cotangent), wanted
-        return passes.backward(packed, call, machine, its_operands, *rest)
+        return passes.backward(route, call, machine, its_operands, *rest)
 
     def by_reference(call: Problem, its_operands: Operands, take: Take) -> Gradients:
         return detour.backward(call, machine, its_operands, take(cotangent), wanted)
 
-    return _Strays(problem, operands).mend(by_cudnn, by_reference, is_unfit)
+    servers = _Servers(partial(by_cudnn, packed), partial(by_cudnn, dense), by_reference)
+    return _Strays(problem, machine, operands).mend(servers, is_huge)
 
 
 class _Strays:
-    def __init__(self, problem: Problem, operands: Operands) -> None:
+    def __init__(self, problem: Problem, machine: Environment, operands: Operands) -> None:
         self._problem, self._operands = problem, operands
+        self._affords_mask = _affords_mask(problem, machine)
         self._may_sort = problem.window is None or problem.window >= problem.q_len
         ids: Any = operands.q_ids
-        positions = jnp.zeros_like(ids) + jnp.arange(problem.q_len, dtype=jnp.int32)[None]
-        ids, self._order = lax.sort((ids, positions), num_keys=2)
-        is_stray = _comes_back(ids, self._order, positions)
-        self._candidates = self._order if self._may_sort else positions
-        self._is_stray = is_stray if self._may_sort else _put(is_stray, self._order, is_stray)
+        self._order = jnp.argsort(ids, 1, dtype=jnp.int32)
+        is_stray = orders.strays_among(ids, self._order)
+        self._candidates = self._order if self._may_sort else orders.positions_like(ids)
+        self._is_stray = is_stray if self._may_sort else orders.put(is_stray, self._order, is_stray)
         """For each of the candidates."""
         self._before = jnp.pad(self._is_stray.cumsum(1, dtype=jnp.int32), ((0, 0), (1, 0)))
         """[batch, length + 1]: how many strays lie before one."""
         self._room = round_up(-(-problem.q_len // _SHARE), LENGTH_STEP)
 
-    def mend(self, by_cudnn: Serve, by_reference: Serve, *unfit: jax.Array) -> Any:
+    def mend(self, by: _Servers, *is_huge: jax.Array) -> Any:
         p, operands = self._problem, self._operands
-        anything = functools.partial(by_reference, p, operands, lambda x: x)
-        unfit += (jnp.any(operands.q_ids != operands.kv_ids),)
+        ids: Any = operands.q_ids
+        whole = p, operands, lambda x: x
+        unfit = [*is_huge, jnp.any(ids != operands.kv_ids)]
+        anything = partial(by.reference, *whole)
+        if self._affords_mask:
+            unfit.append(packed.is_crowded(ids))
+            masked = partial(by.dense, *whole)
+            anything = partial(detour.choose, [*is_huge], anything, masked) if is_huge else masked
         are_many = jnp.any(self._before[:, -1] > self._room)
-        all_sorted = functools.partial(self._all_sorted, by_cudnn)
+        all_sorted = partial(self._all_sorted, by.packed)
 
         def apart() -> Any:
-            usual = by_cudnn(p, operands, lambda x: x)
-            return self._apart(usual, by_cudnn if self._may_sort else by_reference)
+            return self._apart(by.packed(*whole), by.packed if self._may_sort else by.reference)
 
         if p.q_len <= _SHORT:
-            return detour.choose([*unfit], anything, all_sorted) if self._may_sort else anything()
+            return detour.choose(unfit, anything, all_sorted) if self._may_sort else anything()
         if not self._may_sort:
             return detour.choose([are_many, *unfit], anything, apart)
-        rarer = functools.partial(detour.choose, [*unfit], anything, all_sorted)
+        rarer = partial(detour.choose, unfit, anything, all_sorted)
         return detour.choose([are_many, *unfit], rarer, apart)
 
     def _all_sorted(self, serve: Serve) -> Any:
-        take = functools.partial(_take, self._order)
+        take = partial(_take, self._order)
         found = serve(self._problem, take(self._operands), take)
         return _take(jnp.argsort(self._order, 1, dtype=jnp.int32), found)
 
@@ -111,10 +136,10 @@ class _Strays:
         """The room that is left over is zeros, with empty spans."""
         length, room = self._problem.q_len, self._room
         unused = jnp.full_like(self._order, length, shape=(len(self._order), room))
-        places = _put(
+        places = orders.put(
             unused, jnp.where(self._is_stray, self._before[:, :-1], room), self._candidates
         )
-        take = functools.partial(_take, places)
+        take = partial(_take, places)
         own = take(self._operands)
         lengths: Any = {"q_len": room, "kv_len": room}
         short = dataclasses.replace(self._problem, **lengths, shifted=not self._may_sort)
@@ -128,18 +153,9 @@ class _Strays:
 
         def put(x: jax.Array, part: jax.Array) -> jax.Array:
             """The sinks' gradient has come from the mended forward pass."""
-            return x if x.ndim == 1 else _put(x, places, part.astype(x.dtype))
+            return x if x.ndim == 1 else orders.put(x, places, part.astype(x.dtype))
 
         return jax.tree.map(put, usual, serve(short, own, take))
-
-
-def _comes_back(ids: jax.Array, order: jax.Array, places: jax.Array) -> jax.Array:
-    """For sorted ids: whether their tokens span more positions than they number."""
-    starts = packed.run_starts(ids)
-    first = lax.cummax(jnp.where(starts, places, 0), 1)
-    last = lax.cummin(jnp.where(jnp.roll(starts, -1, 1), places, ids.shape[1]), 1, reverse=True)
-    begins, ends = (jnp.take_along_axis(order, at, 1, mode="clip") for at in (first, last))
-    return ends - begins > last - first
 
 
 def _with_unlike_rest(ids: Any, is_real: jax.Array) -> jax.Array:
@@ -150,9 +166,4 @@ def _with_unlike_rest(ids: Any, is_real: jax.Array) -> jax.Array:
 
 def _take[T](places: jax.Array, arrays: T) -> T:
     """Sinks have no tokens, and stay as they are."""
-    rows = jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))
-    return jax.tree.map(lambda x: x if x.ndim == 1 else rows(x, places), arrays)
-
-
-def _put(x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, at, own: row.at[at].set(own, mode="drop"))(x, places, values)
+    return jax.tree.map(lambda x: x if x.ndim == 1 else orders.take(x, places), arrays)

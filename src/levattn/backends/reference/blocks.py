@@ -1,4 +1,4 @@
-"""An axis cut into equal blocks, and the order of its positions."""
+"""An axis cut into equal blocks."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,11 @@ class Blocks:
         count = -(-length // most)
         return Blocks(count, length if count == 1 else -(-length // (128 * count)) * 128)
 
+    def spare(self) -> range:
+        """The positions of one more block, unless that would add over a quarter."""
+        end = self.count * self.size
+        return range(end, end + self.size * (self.count >= 4))
+
     def pad(self, x: jax.Array, axis: int) -> jax.Array:
         widths = [(0, 0)] * x.ndim
         widths[axis] = (0, self.count * self.size - x.shape[axis])
@@ -34,24 +39,6 @@ class Blocks:
 
     def indices(self) -> jax.Array:
         return jnp.arange(self.count, dtype=jnp.int32)
-
-
-@dataclass(frozen=True)
-class Order:
-    """Of axis 1, for each example."""
-
-    positions: jax.Array | None = None
-    """int32 [batch, length], or None to leave the axis as it is."""
-
-    def apply(self, x: jax.Array) -> jax.Array:
-        if self.positions is None:
-            return x
-        return jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(x, self.positions)
-
-    def undo(self, x: jax.Array) -> jax.Array:
-        if self.positions is None:
-            return x
-        return Order(jnp.argsort(self.positions, 1, dtype=jnp.int32)).apply(x)
 
 
 def pick(blocks: jax.Array, index: jax.Array) -> jax.Array:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from levattn.backends.reference.blocks import Blocks, Order, pick
+from levattn.backends.orders import Order
+from levattn.backends.reference.blocks import Blocks, pick
 from levattn.backends.reference.factors import Scaled, in_float16
 from levattn.machines.environment import Environment
 from levattn.problem import Problem, dropout, masks
@@ -28,8 +29,9 @@ def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
     if machine.platform == "cpu":
         return (128, 128) if max(problem.q_len, problem.kv_len) <= 1024 else (256, 256)
     size, longest = 256, max(problem.q_len, problem.kv_len)
-    # Larger tiles pass over the sums less often, but waste more at the diagonal and the window.
-    best = problem.window // 2 if problem.window else max(1024, longest // 16)
+    # Larger tiles pass over the sums less often, but waste more at the mask's edges.
+    least = 512 if problem.packed else 1024
+    best = problem.window // 2 if problem.window else max(least, longest // 16)
     best = 0 if problem.seldom_runs else best
     while size < 2048:
         scores = problem.batch * problem.heads * size**2
@@ -37,6 +39,13 @@ def _largest_blocks(problem: Problem, machine: Environment) -> tuple[int, int]:
             break
         size *= 2
     return size, size * (size // min(size, problem.q_len))
+
+
+def _by_id(
+    problem: Problem, blocks: Blocks, ids: jax.Array, order: jax.Array
+) -> tuple[Blocks, Order]:
+    room = range(0) if problem.seldom_runs else blocks.spare()
+    return Blocks(blocks.count + bool(room), blocks.size), Order.by_id(ids, order, room)
 
 
 @jax.custom_batching.custom_vmap
@@ -67,10 +76,11 @@ class Tiling:
         if q_ids is not None and kv_ids is not None and (problem.has_mask or problem.has_bias):
             spans = by_ids.hulls()
             self._ids = self.rows.split(q_ids, 1), self.columns.split(kv_ids, 1)
-        elif q_ids is not None:  # sorted by id, a document is one run even if its id comes back
-            self._query_order = Order(jnp.argsort(q_ids, 1, dtype=jnp.int32))
-            self._key_order = Order(by_ids.order)
-            spans = jax.tree.map(self._query_order.apply, by_ids.runs)
+        elif q_ids is not None and kv_ids is not None:
+            q_order = jnp.argsort(q_ids, 1, dtype=jnp.int32)
+            self.rows, self._query_order = _by_id(problem, self.rows, q_ids, q_order)
+            self.columns, self._key_order = _by_id(problem, self.columns, kv_ids, by_ids.order)
+            spans = jax.tree.map(self._query_order.apply, by_ids.hulls(self._key_order.places))
         operands = masks.without_unseen_keys(problem, operands, ends)
         self.q = self.split_queries(operands.q)
         self.k, self.v = self.split_keys(operands.k), self.split_keys(operands.v)
@@ -99,7 +109,7 @@ class Tiling:
     def join_queries(self, x: jax.Array) -> jax.Array:
         p = self.problem
         x = jnp.moveaxis(x, 0, 3).reshape(p.batch, p.heads, -1, *x.shape[5:])
-        return self._query_order.undo(x[:, :, : p.q_len].swapaxes(1, 2))
+        return self._query_order.undo(x.swapaxes(1, 2))[:, : p.q_len]
 
     def split_keys(self, x: jax.Array) -> jax.Array:
         """[batch, kv_len, kv_heads, size] to [blocks, batch, kv_heads, keys, size]."""
@@ -107,7 +117,7 @@ class Tiling:
 
     def join_keys(self, x: jax.Array) -> jax.Array:
         x = x.transpose(1, 0, 3, 2, 4)
-        return self._key_order.undo(x.reshape(len(x), -1, *x.shape[3:])[:, : self.problem.kv_len])
+        return self._key_order.undo(x.reshape(len(x), -1, *x.shape[3:]))[:, : self.problem.kv_len]
 
     def per_head(self, x: jax.Array) -> jax.Array:
         """[heads] to [1, kv_heads, group, 1], which broadcasts to a block's rows."""
@@ -216,8 +226,8 @@ class Tiling:
         sides = (self._query_order, self.rows, i), (self._key_order, self.columns, j)
         return [
             jnp.broadcast_to(blocks.positions(n), (self.problem.batch, blocks.size))
-            if order.positions is None
-            else pick(blocks.split(order.positions, 1), n)
+            if order.tokens is None
+            else pick(blocks.split(order.tokens, 1), n)
             for order, blocks, n in sides
         ]
 
