@@ -59,10 +59,22 @@ SWEEP = {
     **{f"{q}-on-{k}": _lengths(q, k) for q in _SIDES for k in _SIDES if q * k < 2**28},
     **{f"{q}-on-16k-forward": _lengths(q, 16384, forward_only=True) for q in (8, 48, 500)},
     **{f"batch-{n}": Call(n, 96, 96, 4, 4, 64, causal=True) for n in (1, 64, 4096)},
+    "small-512": Call(1, 512, 512, 8, 8, 64),
+    "small-8x128": Call(8, 128, 128, 12, 12, 64),
+    "small-group-4": Call(1, 256, 256, 32, 8, 128, causal=True),
+    "small-group-16": Call(1, 512, 512, 16, 1, 64),
+    "small-size-256": Call(1, 512, 512, 8, 8, 256, causal=True),
+    "middling-8x512": Call(8, 512, 512, 12, 12, 64),
+    "middling-1k": Call(1, 1024, 1024, 16, 16, 128),
+    **{f"{q}-on-2k-size-{n}": Call(32, q, 2048, 8, 8, n) for q in (4, 64) for n in (128, 256)},
     **{f"size-{n}": replace(_MIDDLING, size=n) for n in (8, 32, 40, 96, 160, 256, 384)},
     **{f"group-{n}": Call(4, 2048, 2048, 24, 24 // n, 128, causal=True) for n in (1, 3, 24)},
     **{f"bias-{x}": replace(_MIDDLING, bias=x) for x in ("bk", "qk", "hqk", "bqk", "bhqk")},
     **{f"mask-{x}": replace(_MIDDLING, mask=x) for x in ("bk", "qk", "bqk", "bhqk")},
+    **{
+        f"step-{b}x{k}k": replace(_STEP, batch=b, keys=1024 * k, lengths=False)
+        for b, k in ((1, 2), (3, 4), (20, 1), (200, 1))
+    },
     "step-group-32": replace(_STEP, kv_heads=1),
     "step-size-256": replace(_STEP, heads=16, size=256),
     "step-mask": replace(_STEP, lengths=False, mask="bk"),

@@ -28,9 +28,16 @@ def patterns(length: int) -> dict[str, np.ndarray]:
     return {
         "padding at both ends": documents,
         "padding after each document": np.where(positions % 512 < 500, positions // 512, -1),
+        "short documents, each padded to 16": _padded_to(16, length),
         "two ids in turns of 64": positions // 64 % 2,
         "16 ids at random": np.random.default_rng(0).integers(16, size=length),
     }
+
+
+def _padded_to(step: int, length: int) -> np.ndarray:
+    sizes = np.random.default_rng(0).lognormal(np.log(150), 1, length).astype(int) + 1
+    ids = np.stack([np.arange(length), np.full(length, -1)], 1)
+    return np.repeat(ids.ravel(), np.stack([sizes, -sizes % step], 1).ravel())[:length]
 
 
 def forms(row: np.ndarray, batch: int) -> dict[str, dict[str, Any]]:

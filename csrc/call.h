@@ -23,14 +23,31 @@ struct alignas(8) Span {
 
 // What the plan found out about one batch row.
 struct RowPlan {
-  // Some id has more than one run. On a GPU the spans of its tokens, the strays, then include
-  // tokens of other documents, and the kernels compare the ids as well.
+  // Not 0 if some id has more than one run. On a GPU it counts those ids. The spans of their
+  // tokens, the strays, include tokens of other documents, so the kernels test each pair as well.
   int scattered;
   // The queries' spans do not rise. A key's span then includes queries that do not see it, so the
   // kernels ask each query.
   int loose;
   // No query sees a key from here on. Such keys and values may hold anything, as in a cache.
   int key_end;
+};
+
+// A token that the plan has set apart. Only a query's span is used.
+struct Stray {
+  int position, begin, end;
+};
+
+// Where one id comes back and its tokens lie far between, lists would hold nearly every tile. The
+// plan then gives those strays empty spans, and a kernel of their own overwrites their results.
+struct Apart {
+  struct Counts {
+    int queries, keys;
+  };
+  Counts* counts;  // [batch], and zeros for other rows. Null if the call does not allow it.
+  Stray* strays;   // [batch, room]: the queries in order, then the keys
+
+  static constexpr int room(int q_len, int kv_len) { return (q_len + kv_len) / 3 + 1; }
 };
 
 // The mask but for its dense part, in memory linear in length whatever the number of documents.
@@ -40,11 +57,14 @@ struct Plan {
   const RowPlan* rows;   // [batch]
   const int* q_ids;      // [batch, q_len], or null
   const int* kv_ids;     // [batch, kv_len], or null
-  // [batch, q_len + kv_len], beside the ids on a GPU: whether a query, or a key, is a stray.
-  const bool* strays;
+  // [batch, q_len + kv_len], beside the ids on a GPU. For a query or a key that is a stray, its
+  // id's number from 1 to `RowPlan::scattered`, and otherwise 0. In a row whose strays are apart,
+  // how many of them lie up to each token.
+  const int* strays;
   // [batch, q_len] and [batch, kv_len], beside the ids on a CPU: the positions, grouped by id. The
   // spans then go by places in these orders, in which each document is one run.
   const int *q_order, *kv_order;
+  Apart apart;
 };
 
 // What a plan is made from, and where it goes.
@@ -54,8 +74,9 @@ struct PlanArrays {
   const int *q_ids, *kv_ids;
   Span *q_spans, *kv_spans;
   RowPlan* rows;
-  bool* strays;
+  int* strays;
   int *q_order, *kv_order;
+  Apart apart;
 };
 
 // An array shaped like the scores, [batch, heads, q_len, kv_len], where any size may be 1.
@@ -100,7 +121,8 @@ struct Call {
   Dtype dtype;
   const void *q, *k, *v;
   Plan plan;
-  // [batch, q_len] each. The kernels for small calls read these, and have no plan.
+  // [batch, q_len] each, or null for all keys. The kernels for small calls read these, and have no
+  // plan.
   const int *span_begins, *span_ends;
   float scale;                    // positive
   float soft_cap;                 // 0 for none
@@ -108,6 +130,7 @@ struct Call {
   uint32_t dropout_threshold;
   float dropout_gain;   // 1 / (1 - rate)
   bool beside_traffic;  // a collective may be waiting for SMs
+  bool as_large;        // it stands in for a large call, and so takes that one's kernels
 
   Dense<const uint8_t> mask;
   // Only on a GPU, from `MaskArrays`.

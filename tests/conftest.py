@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ import pytest
 from numpy.linalg import _umath_linalg
 
 from levattn import decision_log, settings
+from levattn.backends.derivatives import Route
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -67,6 +69,7 @@ ON_REQUEST = {
 def pytest_addoption(parser):
     for name, cost in ON_REQUEST.items():
         parser.addoption(f"--{name}", action="store_true", help=f"also run each test that {cost}")
+    parser.addoption("--as-large", action="store_true", help="small calls take large ones' kernels")
 
 
 def pytest_configure(config):
@@ -98,6 +101,13 @@ def quick_parsers():
     """For each field of each parser, draccus reads the class's source to find the help."""
     if docstring := sys.modules.get("draccus.wrappers.docstring"):
         docstring.get_attribute_docstring = functools.cache(docstring.get_attribute_docstring)
+
+
+@pytest.fixture(autouse=True)
+def as_large(request):
+    if request.config.getoption("as_large"):
+        resized, monkeypatch = Route.resized, request.getfixturevalue("monkeypatch")
+        monkeypatch.setattr(Route, "resized", lambda *x: replace(resized(*x), as_large=True))
 
 
 @pytest.fixture(autouse=True)

@@ -46,12 +46,21 @@ void require_gpu_plan(const AnyPlan& plan) {
   if (plan.q_ids && !plan.strays) reject("the array strays is missing");
 }
 
+void check_strays_apart(const Call& call) {
+  check_size(call.shape.head_size);
+  check_size(call.shape.value_size);
+  if (call.mask.data || call.bias.data || call.slopes || call.dropout_seeds) {
+    reject("apart_counts must not come with a mask, a bias, slopes or dropout");
+  }
+}
+
 Call read_gpu_call(Arguments& arguments, int largest_size) {
   Call call = read_call(arguments);
   const Shape& s = call.shape;
   require_gpu_plan(call.plan);
   require_16_bits(call);
   read_options(arguments, call, largest_size);
+  if (call.plan.apart.counts) check_strays_apart(call);
   if (call.mask.data) {
     call.mask_cells =
         read_dense<const uint8_t>(arguments, "mask_cells", ffi::U8, s, ceil_div(s.q_len, kCellSize),
@@ -70,6 +79,7 @@ Call read_gpu_call(Arguments& arguments, int largest_size) {
 Call read_small_call(Arguments& arguments, int largest_size) {
   Call call = read_unplanned_call(arguments);
   read_options(arguments, call, largest_size);
+  if (!arguments.has("span_begins")) return call;
   const int64_t queries = int64_t{call.shape.batch} * call.shape.q_len;
   call.span_begins = arguments.data<int>("span_begins", ffi::S32, queries);
   call.span_ends = arguments.data<int>("span_ends", ffi::S32, queries);
@@ -153,12 +163,14 @@ void run_forward(Arguments& arguments, Stream stream) {
   void* workspace = arguments.finish(kFamily.forward_bytes(demand_of(call)));
   if (arrays.shifts) stream.clear(arrays.shifted_rows, batch * sizeof(int));
   kFamily.forward(call, arrays, workspace, stream);
+  if (call.plan.apart.counts) strays::forward(call, arrays, stream);
 }
 
 template <const Family& kFamily, Call kRead(Arguments&, int) = read_gpu_call>
 void run_backward(Arguments& arguments, Stream stream) {
   Call call = kRead(arguments, kFamily.largest_size);
   require_16_bits(call);
+  call.as_large = arguments.attribute<bool>("as_large");
   call.shifted_rows = read_shifted_rows(arguments, call);
   BackwardArrays arrays = read_backward_arrays(arguments, call);
   if (call.head_scales) read_exponents(arguments, call.shape, arrays);
@@ -168,6 +180,7 @@ void run_backward(Arguments& arguments, Stream stream) {
   const Demand demand =
       demand_of(call, arguments.attribute<bool>("deterministic"), arrays.float_keys);
   kFamily.backward(call, arrays, demand, arguments.finish(kFamily.backward_bytes(demand)), stream);
+  if (call.plan.apart.counts) strays::backward(call, arrays, stream);
 }
 
 // A target of its own, so that a constant bias costs no gradient.

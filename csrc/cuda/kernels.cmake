@@ -43,7 +43,9 @@ set(here "${CMAKE_CURRENT_LIST_DIR}")
 set(ampere ampere/key_gradients.cu ampere/forward.cu ampere/query_gradients.cu ampere/score_sums.cu
            ampere/backward.cu attention/plan.cu attention/tile_lists.cu paged/decode.cu
            paged/ampere_prefill.cu attention/key_parts.cu attention/mask_bits.cu
-           attention/bias_lines.cu small/forward.cu small/backward.cu)
+           attention/bias_lines.cu small/forward.cu small/backward.cu small/few_keys.cu
+           small/few_queries.cu attention/gradient_parts.cu strays/set_apart.cu
+           strays/backward.cu strays/forward.cu)
 list(TRANSFORM ampere PREPEND "${here}/")
 set(options "-arch=compute_${oldest}" "-code=${machine_code},compute_${oldest}")
 # For CI, which cannot run these kernels, and looks only at Hopper's machine code.
@@ -56,11 +58,17 @@ target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})
 if("90a" IN_LIST architectures)
   set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/backward/fused/launch.cu"
              "${here}/hopper/backward/split/launch.cu" "${here}/paged/hopper_prefill.cu"
-             "${here}/hopper/ptx/tensor_map.cu")
+             "${here}/hopper/backward/tiny.cu" "${here}/hopper/ptx/tensor_map.cu")
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS
                                                    "-gencode=arch=compute_90a,code=sm_90a")
   target_sources(_native PRIVATE "${here}/hopper/backward/launch.cc" ${hopper})
   target_compile_definitions(_native PRIVATE LEVATTN_HOPPER)
+  # This one merges in clusters where it can, which older PTX cannot express.
+  if(oldest LESS 90)
+    list(TRANSFORM options REPLACE "sm_90," "")
+    set_source_files_properties("${here}/small/forward.cu" PROPERTIES COMPILE_OPTIONS
+                                "${options};-gencode=arch=compute_90,code=sm_90")
+  endif()
 endif()
 
 # For CI. A user's other nvcc may serialise an instance, and half the speed is better than no build.

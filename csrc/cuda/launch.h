@@ -61,6 +61,12 @@ Forward forward;
 Backward backward;
 }  // namespace small
 
+// Each follows a family's pass, if the call has `Plan::apart`.
+namespace strays {
+void forward(const Call& call, const ForwardArrays& arrays, Stream stream);
+void backward(const Call& call, const BackwardArrays& arrays, Stream stream);
+}  // namespace strays
+
 namespace paged {
 WorkspaceBytes workspace_bytes;
 }  // namespace paged

@@ -43,6 +43,13 @@ void* read_out_rest(Arguments& a, const Shape& s) {
   return a.optional("out_rest", ffi::BF16, query_rows(s) * s.value_size);
 }
 
+Apart read_apart(Arguments& a, const Shape& s) {
+  if (!a.has("q_ids") || !a.has("apart_counts")) return {};
+  const int64_t batch = s.batch;
+  return {a.data<Apart::Counts>("apart_counts", ffi::S32, 2 * batch),
+          a.data<Stray>("apart_strays", ffi::S32, 3 * batch * Apart::room(s.q_len, s.kv_len))};
+}
+
 // The plan's results are the passes' operands.
 PlanArrays read_planned(Arguments& a, const Shape& s) {
   constexpr int kRowInts = sizeof(RowPlan) / sizeof(int);
@@ -56,9 +63,10 @@ PlanArrays read_planned(Arguments& a, const Shape& s) {
           .q_spans = a.data<Span>("q_spans", ffi::S32, 2 * queries(s)),
           .kv_spans = a.optional<Span>("kv_spans", ffi::S32, 2 * keys(s)),
           .rows = a.data<RowPlan>("rows", ffi::S32, int64_t{kRowInts} * s.batch),
-          .strays = a.optional<bool>("strays", ffi::PRED, queries(s) + keys(s)),
+          .strays = a.optional<int>("strays", ffi::S32, queries(s) + keys(s)),
           .q_order = q_order,
-          .kv_order = q_order ? a.data<int>("kv_order", ffi::S32, keys(s)) : nullptr};
+          .kv_order = q_order ? a.data<int>("kv_order", ffi::S32, keys(s)) : nullptr,
+          .apart = read_apart(a, s)};
 }
 
 }  // namespace
@@ -135,7 +143,8 @@ Call read_unplanned_call(Arguments& a) {
 Call read_call(Arguments& a) {
   Call call = read_unplanned_call(a);
   const PlanArrays p = read_planned(a, call.shape);
-  call.plan = {p.q_spans, p.kv_spans, p.rows, p.q_ids, p.kv_ids, p.strays, p.q_order, p.kv_order};
+  call.plan = {p.q_spans, p.kv_spans, p.rows,     p.q_ids, p.kv_ids,
+               p.strays,  p.q_order,  p.kv_order, p.apart};
   return call;
 }
 

@@ -34,6 +34,7 @@ from support.cases import (
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
 
+
 _IDS = documents(3, 2100, 150)
 LARGE = {
     "packed-128": case(batch=3, length=2100, heads=24, kv_heads=6, size=128, segment_ids=_IDS),
@@ -60,10 +61,23 @@ LARGE = {
     "padding-comes-back": case(
         batch=3, length=2100, heads=16, size=128, segment_ids=np.where(_IDS % 5, _IDS, -1)
     ),
+    "sparse-padding": case(
+        batch=3,
+        length=2100,
+        heads=16,
+        size=128,
+        segment_ids=np.where(np.roll(_IDS, -9, 1) == _IDS, _IDS, -1),
+    ),
+    "tiny-grouped": case(batch=2, length=500, heads=12, kv_heads=2, size=128),
     "long-row-of-two-ids": case(
         batch=1, length=33000, heads=2, kv_heads=1, segment_ids=documents(1, 33000, 150) % 2
     ),
     "decoding": case(batch=5, length=2, kv_length=9000, heads=32, size=128, causal=False),
+    "decoding-in-clusters": case(
+        batch=9, length=1, kv_length=3000, heads=24, kv_heads=6, causal=False
+    ),
+    "few-queries": case(batch=7, length=25, kv_length=5000, heads=16, kv_heads=8, causal=False),
+    "few-keys": case(batch=3, length=5000, kv_length=27, heads=12, kv_heads=4, causal=False),
     "short-rows": case(batch=700, length=49, heads=6, size=32),
     "float32": case(
         batch=3, length=2100, heads=16, dtype="float32", precision="default", segment_ids=_IDS
@@ -211,6 +225,19 @@ def test_the_plan_transposes_the_spans(name):
     assert (covered >= visible).all() and (covered != visible).any() == loose
     key_end = np.flatnonzero(visible[0].any(0))[-1] + 1
     assert made["rows"][0].tolist() == [0, loose, key_end]
+
+
+def test_the_plan_sets_apart_only_one_ids_sparse_strays():
+    places = np.arange(1000, dtype="i4")
+    in_long_runs, padded = places // 400 % 2, np.where(places % 100 < 95, places // 100, -1)
+    ids = np.stack([places // 100, places % 3, in_long_runs, padded])
+    q = np.zeros((4, 1000, 1, 8), jnp.bfloat16)
+    made = plan.make(families.AMPERE, *arguments.normalise(q, q, q, causal=True, segment_ids=ids))
+    assert made["apart_counts"].tolist() == [[0, 0], [0, 0], [0, 0], [50, 50]]
+    assert made["rows"][:, 0].tolist() == [0, 3, 1, 0]
+    strays = np.flatnonzero(ids[3] == -1)
+    assert made["apart_strays"][3, :50].tolist() == [[at, 95, at + 1] for at in strays]
+    assert not np.asarray(made["q_spans"])[3, strays].any()
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -41,6 +41,12 @@ def test_a_small_problem_keeps_all_that_chooses_a_variant(problem):
             assert getattr(each, name) == getattr(large, name)
 
 
+@pytest.mark.parametrize(("batch", "length", "as_large"), [(8, 4096, True), (1, 200, False)])
+def test_the_stand_in_for_a_large_call_asks_for_its_kernels(batch, length, as_large):
+    real = dataclasses.replace(dense.LLAMA_LAYER, batch=batch, q_len=length, kv_len=length)
+    assert [each.as_large for each in dense.small(real)] == [as_large]
+
+
 def test_check_covers_every_feature_that_a_call_can_ask_for():
     covered = {name for p in dense.EVERY_FEATURE for name in record.features(p)}
     internal = {"partial_keys", "forward_only", "seldom_runs", "beside_traffic"}

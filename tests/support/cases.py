@@ -196,6 +196,12 @@ _PADDED = runs(
     [(-1, 30), (0, 400), (1, 404), (-1, 66)],
     [(0, 290), (-1, 10), (1, 290), (-1, 10), (2, 290), (-1, 10)],
 )
+_SPRINKLED = np.stack(
+    [
+        np.where(np.arange(1100) % each < real, np.arange(1100) // each, -1)
+        for each, real in ((48, 39), (150, 149))
+    ]
+).astype("i4")
 _EVERYTHING = {
     "window": 150,
     "causal_offset": np.array([-3, 5], np.int32),
@@ -257,6 +263,9 @@ CASES = {
     ),
     "packed-scattered": case(
         length=300, size=128, segment_ids=np.random.default_rng(3).integers(-2, 3, (2, 300), "i4")
+    ),
+    "packed-many-ids-come-back": case(
+        length=1300, segment_ids=np.random.default_rng(3).integers(-99, 99, (2, 1300), "i4")
     ),
     "packed-one-token-each": case(segment_ids=np.arange(400, dtype="i4").reshape(2, 200)),
     "packed-long-window": case(
@@ -391,6 +400,29 @@ CASES = {
         **{"length": 2, "kv_length": 3001, "causal": False, "spread": 3.0, "sinks": SINKS},
         **{"mask": patches(2, 1, 1, 3001), "bias": normal(4, 1, 3001, dtype="bfloat16")},
     ),
+    "few-queries-64-rows": case(
+        length=32, kv_length=1500, size=128, causal_offset=_CACHED * 2, window=900, sinks=SINKS
+    ),
+    "few-queries-group-3": case(
+        length=11, kv_length=150, heads=6, size=24, value_size=56, causal=False, dtype="float16"
+    ),
+    **{
+        f"few-queries-everything-{dtype}": case(
+            **{"length": 9, "kv_length": 1111, "size": size, "dtype": dtype, "return_lse": True},
+            **{"mask": coins(2, 4, 9, 1111), "alibi_slopes": SLOPES / 8, "precision": "default"},
+            **_EVERYTHING | {"causal_offset": np.array([1100, -3], np.int32), "window": 800},
+        )
+        for size, dtype in ((64, "bfloat16"), (104, "float32"))
+    },
+    "few-keys": case(length=1100, kv_length=13, size=128, causal=False, sinks=SINKS),
+    **{
+        f"few-keys-everything-{dtype}": case(
+            **{"length": 333, "kv_length": 30, "size": 40, "dtype": dtype, "return_lse": True},
+            **{"mask": coins(2, 4, 333, 30), "alibi_slopes": SLOPES / 8, "precision": "default"},
+            **_EVERYTHING | {"causal_offset": np.array([-200, 3], np.int32), "window": 290},
+        )
+        for dtype in ("bfloat16", "float32")
+    },
     "short-rows-bias": case(
         batch=40, length=49, size=32, causal=False, bias=normal(4, 49, 49, dtype="bfloat16")
     ),
@@ -441,6 +473,22 @@ CASES = {
     },
     "padding-comes-back-everything": case(
         length=900, segment_ids=_PADDED, alibi_slopes=SLOPES, **_EVERYTHING
+    ),
+    **{
+        f"padding-after-short-documents-{size}-{dtype}": case(
+            **{"length": 1100, "heads": 6, "size": size, "dtype": dtype, "precision": "default"},
+            **{"segment_ids": _SPRINKLED, **options},
+        )
+        for size, dtype, options in (
+            (64, "float16", {"causal": False, "return_lse": True}),
+            (128, "bfloat16", {"precise_gradients": True}),
+            (104, "float32", {"window": 400, "soft_cap": 5.0, "sinks": normal(6)}),
+            (200, "bfloat16", {"causal_offset": np.array([-150, 30], np.int32)}),
+        )
+    },
+    "padding-comes-back-two-sided": case(
+        **{"length": 300, "kv_length": 1100, "causal": False, "spread": 3.0},
+        segment_ids=(_SPRINKLED[:, :300], np.where(_SPRINKLED > 12, 99, _SPRINKLED)),
     ),
     "ids-come-back-shared-bias": case(segment_ids=PACKED % 3, bias=normal(200, 200)),
     "everything-latent-deterministic": case(

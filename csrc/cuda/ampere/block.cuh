@@ -69,6 +69,16 @@ LEVATTN_INLINE void load_tile(TileType& tile, const Array& array, Origin at) {
   load_tile<kThreads>(tile, array, at, array.length);
 }
 
+// The same for one row of a tile, which a quad loads.
+template <class TileType>
+LEVATTN_INLINE void load_row(TileType& tile, int row, const Array& array, Origin at) {
+  LEVATTN_UNROLLED(i, TileType::kColumns / 32) {
+    const int chunk = 4 * i + lane_index() % 4;
+    copy_chunk(tile.address(chunk / 8, row) + 16 * ((chunk ^ row) % 8), array.row(at) + 8 * chunk,
+               at.position < array.length && 8 * chunk < array.size);
+  }
+}
+
 // After this all loads so far are visible, and no warp still reads what the next ones overwrite.
 LEVATTN_INLINE void await_loads() {
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -34,6 +34,10 @@ struct alignas(16) Square {
   LEVATTN_INLINE void store(const uint32_t* packed) {
     LEVATTN_UNROLLED(i, 4) quarters[i % 2 * 2 + i / 2][lane_index()] = packed[i];
   }
+  LEVATTN_INLINE Operand as_stored() const {
+    const int lane = lane_index();
+    return {{quarters[0][lane], quarters[2][lane], quarters[1][lane], quarters[3][lane]}};
+  }
   LEVATTN_INLINE Operand transposed() const {
     return load_operand<true>(shared_address(quarters) + 16 * lane_index());
   }
@@ -114,6 +118,15 @@ LEVATTN_INLINE void add_weighted(Fragment<Right::kColumns> (&sum)[kStack],
     const Operand b = operands.at(k, n);
     LEVATTN_UNROLLED(m, kStack) multiply_add<T>(sum[m].x + 8 * n, weights[m].x + 4 * k, b);
   }
+}
+
+// The same for 16 rows, with weights that have come through a Square.
+template <class T, class Right>
+LEVATTN_INLINE void add_weighted(Fragment<Right::kColumns> (&sum)[1], const Operand& weights,
+                                 const Right& right) {
+  const PackedFragment<T, 16> packed[1] = {
+      {{weights.x[0], weights.x[1], weights.x[2], weights.x[3]}}};
+  add_weighted(sum, packed, right);
 }
 
 template <class TileType>

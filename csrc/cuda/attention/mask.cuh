@@ -45,11 +45,11 @@ template <bool kOfQueries>
 LEVATTN_INLINE bool any_stray(const Call& call, int64_t batch, int first, int count) {
   if (!call.plan.rows[batch].scattered) return false;
   const int q_len = call.shape.q_len, kv_len = call.shape.kv_len;
-  const bool* strays = call.plan.strays + batch * (q_len + kv_len) + (kOfQueries ? 0 : q_len);
+  const int* strays = call.plan.strays + batch * (q_len + kv_len) + (kOfQueries ? 0 : q_len);
   const int end = min(first + count, kOfQueries ? q_len : kv_len);
   bool found = false;
 #pragma unroll 1
-  for (int i = first + lane_index(); i < end; i += 32) found |= strays[i];
+  for (int i = first + lane_index(); i < end; i += 32) found |= strays[i] != 0;
   return __any_sync(kAllLanes, found);
 }
 
@@ -109,7 +109,11 @@ struct RowMask {
                     ~columns_before<kWidth>(span[r].begin - first);
     }
     if (kIrregular && (care & (kStrays | kLoose))) [[unlikely]] {
-      confirm<kWidth>(visible, call, locate(), first);
+      const auto place = locate();
+      if (care & kStrays) hide_other_ids<kWidth>(visible, call, place, first);
+      if constexpr (!decltype(place)::kRowsAreQueries) {
+        if (care & kLoose) hide_unseen<kWidth>(visible, call, place, first);
+      }
     }
     LEVATTN_UNROLLED(r, 2) LEVATTN_UNROLLED(c, Fragment<kWidth>::kColumns) {
       if (!(visible[r] & (1u << c))) hide(r, c);
@@ -125,40 +129,60 @@ struct RowMask {
     return __funnelshift_lc(kAllLanes, 0, reach / 8 * 2 + min(reach % 8, 2));
   }
 
-  // Tests each pair. The lanes load 32 columns at a time, and pass them round. The loops stay
-  // rolled, as what they hold would otherwise spill the registers of every call.
+  // Hides the pairs whose numbers in `Plan::strays` differ. It compares a bit of them at a time,
+  // for all columns at once: the lanes load the columns in the order that makes their votes come
+  // out like `visible`. Shuffles would queue behind the tensor cores' traffic.
   template <int kWidth, class PlaceType>
-  LEVATTN_INLINE void confirm(uint32_t (&visible)[2], const Call& call, const PlaceType& place,
-                              int first) const {
-    constexpr bool kOfQueries = PlaceType::kRowsAreQueries;
-    const uint32_t rows = kOfQueries ? call.shape.q_len : call.shape.kv_len;
-    const uint32_t columns = kOfQueries ? call.shape.kv_len : call.shape.q_len;
-    // Hides the pairs for which `hides(r, the column's value)`.
-    const auto test = [&](const int* values, int step, auto hides) {
+  LEVATTN_INLINE void hide_other_ids(uint32_t (&visible)[2], const Call& call,
+                                     const PlaceType& place, int first) const {
+    constexpr int kVotes = kWidth <= 32 ? 1 : kWidth <= 64 ? 2 : 4, kEach = 8 * kVotes;
+    const uint32_t q_len = call.shape.q_len, kv_len = call.shape.kv_len;
+    const int* numbers = call.plan.strays + uint64_t{q_len + kv_len} * uint32_t(place.batch);
+    const auto number = [&](bool of_query, uint32_t token) {
+      return __ldg(numbers + (of_query ? min(token, q_len - 1) : q_len + min(token, kv_len - 1)));
+    };
+    const uint32_t lane = fresh_thread_index() % 32, own_bits = lane % 4 * kEach;
+    int of_row[2], of_column[kVotes];
+    LEVATTN_UNROLLED(r, 2) of_row[r] = number(PlaceType::kRowsAreQueries, place.row[r]);
+    LEVATTN_UNROLLED(vote, kVotes) {
+      const uint32_t quad_lane = (32 * vote + lane) / kEach, c = lane % kEach;
+      of_column[vote] =
+          number(!PlaceType::kRowsAreQueries, first + c / 2 * 8 + quad_lane * 2 + c % 2);
+    }
+#pragma unroll 1
+    for (int bit = 1 << (31 - __clz(__ldg(&call.plan.rows[place.batch].scattered))); bit;
+         bit >>= 1) {
+      uint32_t set = 0;
+      LEVATTN_UNROLLED(vote, kVotes) {
+        const uint32_t votes = __ballot_sync(kAllLanes, of_column[vote] & bit);
+        if (own_bits / 32 == vote) set = votes >> own_bits % 32;
+      }
+      LEVATTN_UNROLLED(r, 2) visible[r] &= of_row[r] & bit ? set : ~set;
+    }
+  }
+
+  // For rows that are keys: asks each query whether it sees them. The lanes load 32 queries at a
+  // time, and pass them round. The loops stay rolled, as what they hold would otherwise spill the
+  // registers of every call.
+  template <int kWidth>
+  LEVATTN_INLINE void hide_unseen(uint32_t (&visible)[2], const Call& call, const KeyPlace& place,
+                                  int first) const {
+    const uint32_t q_len = call.shape.q_len;
+    const auto test = [&](const int* bounds, auto hides) {
 #pragma unroll 1
       for (int bit = 0; bit < kWidth / 4; bit += 8) {
-        const uint32_t token = min(uint32_t(first + 4 * bit + lane_index()), columns - 1);
-        const int own = __ldg(values + (uint64_t{columns} * uint32_t(place.batch) + token) * step);
+        const uint32_t query = min(uint32_t(first + 4 * bit + lane_index()), q_len - 1);
+        const int own = __ldg(bounds + (uint64_t{q_len} * uint32_t(place.batch) + query) * 2);
 #pragma unroll 2
         for (int pair = 0; pair < 4; ++pair) LEVATTN_UNROLLED(c, 2) {
-            const int value = __shfl_sync(kAllLanes, own, fragment_column(c) + pair * 8);
+            const int bound = __shfl_sync(kAllLanes, own, fragment_column(c) + pair * 8);
             LEVATTN_UNROLLED(r, 2)
-            if (hides(r, value)) visible[r] &= ~(1u << c << (bit + 2 * pair));
+            if (hides(place.row[r], bound)) visible[r] &= ~(1u << c << (bit + 2 * pair));
           }
       }
     };
-    if (care & kStrays) {
-      const int* ids = (kOfQueries ? call.plan.q_ids : call.plan.kv_ids) +
-                       uint64_t{rows} * uint32_t(place.batch);
-      int own[2];
-      LEVATTN_UNROLLED(r, 2) own[r] = __ldg(ids + min(uint32_t(place.row[r]), rows - 1));
-      test(kOfQueries ? call.plan.kv_ids : call.plan.q_ids, 1,
-           [&](int r, int id) { return id != own[r]; });
-    }
-    if (!kOfQueries && (care & kLoose)) {
-      test(&call.plan.q_spans->begin, 2, [&](int r, int begin) { return place.row[r] < begin; });
-      test(&call.plan.q_spans->end, 2, [&](int r, int end) { return place.row[r] >= end; });
-    }
+    test(&call.plan.q_spans->begin, [](int key, int begin) { return key < begin; });
+    test(&call.plan.q_spans->end, [](int key, int end) { return key >= end; });
   }
 };
 

@@ -12,19 +12,20 @@
 #include "cuda/primitives/carver.h"
 #include "cuda/primitives/fragment.cuh"
 #include "cuda/primitives/host.cuh"
+#include "cuda/strays/set_apart.h"
 
 namespace levattn::cuda {
 namespace {
 
 constexpr int kChunk = 1024;  // queries that one block scans: a power of 4
-constexpr int kWriters = 256;
+constexpr int kWriters = StrayBits::kBlock;
 
 // Every field starts at zero and only grows, so a memset clears the table.
 struct Document {
   int owner;        // 1 + a token that has this id
   int from_end[2];  // on each side, the length minus the first position
   int end[2];       // on each side, the last position plus one
-  int comes_back;
+  int number;       // as in `Plan::strays`
 };
 
 // Both sides of one batch row. Tokens are numbered queries first, then keys.
@@ -68,6 +69,7 @@ struct Workspace {
   // it.
   Span* extremes;
   Span* hulls;  // [batch, chunks]
+  StrayBits stray_bits;
   size_t bytes;
 
   Workspace(const Shape& s, bool packed, void* memory) : chunks(ceil_div(s.q_len, kChunk)) {
@@ -78,6 +80,7 @@ struct Workspace {
     cleared_bytes = carver.bytes();
     extremes = carver.take<Span>(int64_t{s.batch} * s.q_len);
     hulls = carver.take<Span>(int64_t{s.batch} * chunks);
+    stray_bits = StrayBits::carve(carver, packed_rows, s.q_len + s.kv_len);
     bytes = carver.bytes();
   }
 };
@@ -128,8 +131,10 @@ __device__ void record_run(const Row& row, const Token& token, int& scattered) {
 
   Document& document = row.find<true>(token.index);
   if (closes) atomicMax(&document.end[token.side], token.position + 1);
-  if (opens && atomicMax(&document.from_end[token.side], length - token.position) != 0) {
-    scattered = document.comes_back = 1;
+  const bool comes_back =
+      opens && atomicMax(&document.from_end[token.side], length - token.position) != 0;
+  if (comes_back && atomicMax(&document.number, 1) == 0) {
+    atomicMax(&document.number, atomicAdd(&scattered, 1) + 1);
   }
 }
 
@@ -194,9 +199,9 @@ __device__ Span write_span(const PlanArrays& a, const Workspace& work, const Tok
     const Document& document = row.find<false>(token.index);
     span = {max(span.begin, row.length(other) - document.from_end[other]),
             min(span.end, document.end[other])};
-    a.strays[token.batch * (a.q_len + a.kv_len) + token.index] = document.comes_back;
+    a.strays[token.batch * (a.q_len + a.kv_len) + token.index] = document.number;
     // The keys past the last one that is really seen may hold NaN.
-    if (!token.side && document.comes_back) {
+    if (!token.side && document.number) {
       while (span.begin < span.end && row.kv_ids[span.end - 1] != row.id(token.index)) --span.end;
     }
   }
@@ -208,8 +213,13 @@ __device__ Span write_span(const PlanArrays& a, const Workspace& work, const Tok
 __global__ void write_spans(PlanArrays a, Workspace work, int blocks_per_row) {
   const Token token(a, blocks_per_row);
   RowPlan& row = a.rows[token.batch];
-  if (token.index == 0 && a.q_ids && work.scattered[token.batch]) row.scattered = 1;
+  if (token.index == 0 && a.q_ids) row.scattered = work.scattered[token.batch];
   const Span span = write_span(a, work, token);
+  if (a.apart.counts && work.scattered[token.batch] == 1) {
+    const int tokens = a.q_len + a.kv_len;
+    const bool is_stray = token.index < tokens && a.strays[token.batch * tokens + token.index];
+    work.stray_bits.row(token.batch)[token.index / 32] = __ballot_sync(kAllLanes, is_stray);
+  }
   const int key_end = __reduce_max_sync(kAllLanes, token.side ? 0 : span.end);
   if (lane_index() == 0 && key_end > 0) atomicMax(&row.key_end, key_end);
 }
@@ -229,6 +239,7 @@ void plan(const PlanArrays& a, void* workspace, Stream stream) {
   stream.launch(survey, {checked_count(int64_t{a.batch} * surveyors), kChunk}, a, work, surveyors);
   stream.launch(write_spans, {checked_count(int64_t{a.batch} * writers), kWriters}, a, work,
                 writers);
+  if (a.apart.counts) set_apart(a, work.scattered, work.stray_bits, stream);
 }
 
 }  // namespace levattn::cuda

@@ -72,12 +72,14 @@ class QueryFactors {
                               const Place<kRowsAreQueries>& place, int first_column)
       : present_(all) {
     if (!all) return;
-    const uint16_t* line = all + place.head_index(shape, 0) * padded_length(shape.q_len);
+    const auto line = [&](int r) {
+      return all + place.head_index(shape, r) * padded_length(shape.q_len);
+    };
     if constexpr (kRowsAreQueries) {
-      pairs_[0] = line[place.row[0]] | line[place.row[1]] << 16;
+      pairs_[0] = line(0)[place.row[0]] | line(1)[place.row[1]] << 16;
     } else {
       const auto* pairs =
-          reinterpret_cast<const uint32_t*>(line + first_column + fragment_column(0));
+          reinterpret_cast<const uint32_t*>(line(0) + first_column + fragment_column(0));
       LEVATTN_UNROLLED(i, kPairs) pairs_[i] = __ldg(pairs + 4 * i);
     }
   }

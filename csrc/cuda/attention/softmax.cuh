@@ -72,14 +72,8 @@ class RunningSoftmax {
     return __any_sync(kAllLanes, correction[0] != 1.f || correction[1] != 1.f);
   }
 
-  // Takes in the same rows' softmax over other keys. It gives the factors for the two outputs.
-  LEVATTN_INLINE void join(RunningSoftmax other, float (&for_own)[2], float (&for_other)[2]) {
-    LEVATTN_UNROLLED(r, 2) {
-      const float shift = fmaxf(shift_[r], other.shift_[r]);
-      for_own[r] = fast_exp2(shift_[r] - shift), for_other[r] = fast_exp2(other.shift_[r] - shift);
-      shift_[r] = shift, sum_[r] = sum_[r] * for_own[r] + other.sum_[r] * for_other[r];
-    }
-  }
+  // Of row `r` so far: the shift, and the sum of the weights under it.
+  LEVATTN_INLINE float2 state(int r) const { return {shift_[r], quad_sum(sum_[r])}; }
 
   LEVATTN_INLINE Row finish(int r, float sink, const LogitScale& scale, float excess = 0.f) const {
     return Row::of(shift_[r], quad_sum(sum_[r]), sink, scale, excess);

@@ -5,7 +5,15 @@
 namespace levattn::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 4, kStretch = 32 * 32;
+
+// A bit for each of the 32 positions from `first` on that lies in the span.
+__device__ uint32_t bits_of(Span span, int first) {
+  const auto before = [&](int limit) {
+    return __funnelshift_lc(kAllLanes, 0, max(limit - first, 0));
+  };
+  return before(span.end) & ~before(span.begin);
+}
 
 // The bits of all the cells that a tile touches.
 __device__ int summarise(const Call& call, int batch, Span heads, Span queries, Span keys) {
@@ -129,27 +137,36 @@ class Lister {
     }
   }
 
-  // Each lane looks at a few tokens at a time. Those of a run that is listed need no look.
+  // It reads a stretch of tokens at once, as the time goes on waiting for loads.
   __device__ void list_by_ids() {
-    constexpr int kEach = 8;
     const IdSet ids = own_ids();
     const Span owed = duty();
     const int size = lists_.run_size();
     Hull all = hull_;
     all.add(owed);
     for (int end = min(all.end, other_side_.length); end > all.begin;) {
-      int last = -1;
-      LEVATTN_UNROLLED(i, kEach) {
-        const int token = max(end - 1 - 32 * i - lane_index(), all.begin);
-        const Span span = other_side_.spans[token];
-        const bool meets = ids.may_hold(other_side_.ids[token]) & (span.begin < own_.end) &
-                           (own_.begin < span.end) & (hull_.begin <= token) & (token < hull_.end);
-        if (meets || (owed.begin <= token && token < owed.end)) last = max(last, token);
+      const int stretch = end - kStretch, own = stretch + 32 * lane_index();
+      const uint32_t wanted =
+          (with_ids(ids, stretch) & bits_of({hull_.begin, hull_.end}, own)) | bits_of(owed, own);
+      while (end > stretch) {
+        const uint32_t left = wanted & bits_of({0, end}, own);
+        const int last = __reduce_max_sync(kAllLanes, left ? own + 31 - __clz(left) : -1);
+        end = last < 0 ? stretch : lists_.unaligned ? last + 1 - size : last / size * size;
+        if (last >= 0) entries_[count_++] = TileEntry::of(end, true).bits;
       }
-      last = __reduce_max_sync(kAllLanes, last);
-      end = last < 0 ? end - 32 * kEach : lists_.unaligned ? last + 1 - size : last / size * size;
-      if (last >= 0) entries_[count_++] = TileEntry::of(end, true).bits;
     }
+  }
+
+  // A bit for each token from `first` on that may have one of the ids. A lane gets 32 in a row.
+  __device__ uint32_t with_ids(const IdSet& ids, int first) const {
+    int found[32];
+    LEVATTN_UNROLLED(i, 32) found[i] = other_side_.ids[max(first + 32 * i + lane_index(), 0)];
+    uint32_t own = 0;
+    LEVATTN_UNROLLED(i, 32) {
+      const uint32_t votes = __ballot_sync(kAllLanes, ids.may_hold(found[i]));
+      if (i == lane_index()) own = votes;
+    }
+    return own;
   }
 
   __device__ IdSet own_ids() const {

@@ -1,6 +1,8 @@
 // Picks the instance of a kernel that serves a call.
 #pragma once
 
+#include <algorithm>
+
 #include "call.h"
 #include "cuda/primitives/fragment.cuh"
 
@@ -47,11 +49,17 @@ void with_element(const Call& call, Launch launch) {
   launch(Variant<__nv_bfloat16, kLevel>{});
 }
 
+// The least that has the call's options.
+inline Level level_of(const Call& call) {
+  if (call.mask.data || call.bias.data || call.slopes || call.head_scales) return Level::kGeneral;
+  return call.soft_cap > 0 || call.dropout_seeds ? Level::kExtras : Level::kPlain;
+}
+
 // float16 has no kernels of its own for the extras, which would lengthen the build by a sixth.
 template <class Launch>
 void with_variant(const Call& call, Launch launch) {
-  const bool general = call.mask.data || call.bias.data || call.slopes || call.head_scales;
-  const bool extras = call.soft_cap > 0 || call.dropout_seeds, half = call.dtype == Dtype::kFloat16;
+  const bool general = level_of(call) == Level::kGeneral, extras = level_of(call) == Level::kExtras;
+  const bool half = call.dtype == Dtype::kFloat16;
   const bool wide = call.shape.head_size > kMaxHeadSize || call.shape.value_size > kMaxHeadSize;
   if (general || (extras && half) || (wide && (extras || half))) {
     return with_element<Level::kGeneral>(call, launch);
@@ -68,6 +76,16 @@ bool fits(const Shape& shape) {
   if constexpr (requires { Tiles::kPaired; }) blocks += Tiles::kPaired;
   return shape.head_size <= blocks * Tiles::kHeadSize &&
          shape.value_size <= blocks * Tiles::kValueSize;
+}
+
+// Calls `use(std::integral_constant<int, size>)` with the least of three sizes that holds the
+// heads.
+template <class Use>
+void with_size(const Shape& shape, Use use) {
+  const int size = std::max(shape.head_size, shape.value_size);
+  if (size <= 64) return use(std::integral_constant<int, 64>{});
+  if (size <= 128) return use(std::integral_constant<int, 128>{});
+  use(std::integral_constant<int, 256>{});
 }
 
 template <class Tiles, class... Larger, class Use>

@@ -31,6 +31,9 @@ struct Walk {
   // Rows that see nothing get one masked tile, which spares a pipeline the special case.
   LEVATTN_INLINE Walk at_least_one() const { return count > 0 ? *this : Walk{0, 1}; }
 
+  // The same for keys, of which a tile within the row might be visible, or hold NaN.
+  LEVATTN_INLINE Walk or_before_row(int width) const { return count > 0 ? *this : Walk{-width, 1}; }
+
   // For kernels that cannot cut a load short. The keys past `key_end` may be NaN, and a weight of
   // zero would not hide that, so the tiles move back. Before position 0 a load gives zeros.
   LEVATTN_INLINE Walk before(int key_end, int kv_len, int width) const {

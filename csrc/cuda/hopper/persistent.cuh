@@ -48,7 +48,7 @@ LEVATTN_INLINE Shared& initialised_shared_memory() {
 struct Queue {
   static constexpr int kGuestShare = 4;  // one SM in four, as NCCL takes up to 32
 
-  int* next;
+  int* next;      // null if each block has just the item of its own number
   int blocks;     // that run at once
   int residents;  // the first blocks, which stay
   int guests;
@@ -63,11 +63,19 @@ struct Queue {
             paired};
   }
 
+  // For items that never wait for each other. If there is a block for each, they need no counter.
+  static Queue of_independent(int* next, int items, const Call& call, bool paired) {
+    Queue queue = of(next, items, call, paired);
+    if (queue.blocks == items) queue.next = nullptr;
+    return queue;
+  }
+
   // The next item's number, for one thread. `at` is where the block will put it. A block's first
   // item comes from the queue too, since the block may start late.
   template <class Cursor>
   LEVATTN_INLINE int claim_alone(Cursor at) const {
     const bool is_first = at.slot() == 0 && at.lap() == 0;
+    if (!next) return is_first ? blockIdx.x >> paired : INT_MAX;
     return !is_first && blockIdx.x >= residents << paired ? INT_MAX : atomicAdd(next, 1);
   }
 
@@ -81,10 +89,12 @@ struct Queue {
 
 template <class Shared, class Params>
 void launch_persistent(void (*kernel)(Params), int warpgroups, const Queue& queue,
-                       const Params& params, Stream stream) {
+                       const Params& params, Stream stream, bool early = false) {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
   const int blocks = (queue.residents + queue.guests) << queue.paired;
-  stream.launch(kernel, {blocks, block_threads(warpgroups), sizeof(Shared), queue.paired}, params);
+  stream.launch(kernel,
+                {blocks, block_threads(warpgroups), sizeof(Shared), 1 << queue.paired, early},
+                params);
 }
 
 }  // namespace levattn::cuda::hopper

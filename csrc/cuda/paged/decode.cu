@@ -189,7 +189,7 @@ void launch(Params& params, Stream stream) {
   constexpr int kBytes = kStages * sizeof(typename Products::Keys);
   static_assert(kBytes <= ampere::kMaxSharedBytes);
   int resident;
-  reserve_shared_memory(kernel<Products>, kBytes);
+  reserve_shared_memory(reinterpret_cast<const void*>(kernel<Products>), kBytes);
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel<Products>, 32, kBytes),
         "counting resident blocks");
   const PagedCall& call = params.call;

@@ -121,13 +121,19 @@ LEVATTN_INLINE void store_floats(const Array& array, Origin at, Fragment<kWidth>
 
 // In the array's own dtype.
 template <class T, int kWidth>
+LEVATTN_INLINE void store_gradient(const Array& array, const Origin (&at)[2],
+                                   Fragment<kWidth>& rows, float factor, int first_column = 0) {
+  if (array.floats) {
+    store_two_float_rows(array, at, rows, factor, first_column);
+  } else {
+    store_two_rows<T>(array, at, rows, factor, first_column);
+  }
+}
+
+template <class T, int kWidth>
 LEVATTN_INLINE void store_gradient(const Array& array, Origin at, Fragment<kWidth>& rows,
                                    float factor, int first_column = 0) {
-  if (array.floats) {
-    store_floats(array, at, rows, factor, first_column);
-  } else {
-    store_rows<T>(array, at, rows, factor, first_column);
-  }
+  store_gradient<T>(array, {at.own_row(0), at.own_row(1)}, rows, factor, first_column);
 }
 
 }  // namespace levattn::cuda

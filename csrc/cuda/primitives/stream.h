@@ -7,6 +7,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -21,14 +22,58 @@ inline void check(cudaError_t status, const char* step) {
 
 struct Grid {
   int blocks, threads, shared_bytes = 0;
-  bool paired = false;  // into clusters of two blocks
+  int cluster = 1;  // blocks that share their memory
+  // On Hopper, it may start before the previous kernel has ended, and waits for that itself.
+  bool early = false;
 };
 
-template <class... Params>
-void reserve_shared_memory(void (*kernel)(Params...), int bytes) {
-  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                             cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+inline cudaFuncAttributes load_kernel(const void* function) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
+  return attributes;
+}
+
+// It never lowers the limit, as another thread may be about to launch the kernel with more.
+inline void reserve_shared_memory(const void* function, int bytes) {
+  static std::mutex mutex;
+  // Loading may wait for the GPU, and so happens outside the lock.
+  if (load_kernel(function).maxDynamicSharedSizeBytes >= bytes) return;
+  const std::lock_guard lock(mutex);
+  if (load_kernel(function).maxDynamicSharedSizeBytes >= bytes) return;
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");
+}
+
+// A Grid as CUDA takes it.
+struct Config : cudaLaunchConfig_t {
+  cudaLaunchAttribute attributes[2] = {};
+
+  explicit Config(const Grid& grid, cudaStream_t stream = nullptr)
+      : cudaLaunchConfig_t{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream,
+                           attributes} {
+    if (grid.cluster > 1) {
+      attributes[numAttrs].id = cudaLaunchAttributeClusterDimension;
+      attributes[numAttrs++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    }
+    if (grid.early) {
+      attributes[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  Config(const Config&) = delete;
+};
+
+// Whether all of the grid's clusters can run at once. None can if this GPU takes the kernel from
+// code that was compiled for an older one than sm_90.
+template <class... Params>
+bool clusters_fit(void (*kernel)(Params...), const Grid& grid) {
+  const void* function = reinterpret_cast<const void*>(kernel);
+  if (load_kernel(function).ptxVersion < 90) return false;
+  reserve_shared_memory(function, grid.shared_bytes);
+  const Config config(grid);
+  int most;
+  check(cudaOccupancyMaxActiveClusters(&most, function, &config), "counting clusters");
+  return most * grid.cluster >= grid.blocks;
 }
 
 class Stream {
@@ -44,17 +89,10 @@ class Stream {
   void launch(void (*kernel)(Params...), Grid grid,
               std::type_identity_t<const Params&>... arguments) const {
     const void* function = reinterpret_cast<const void*>(kernel);
-    if (only_loads_) {
-      cudaFuncAttributes unused;
-      return check(cudaFuncGetAttributes(&unused, function), "loading a kernel");
-    }
-    if (grid.shared_bytes) reserve_shared_memory(kernel, grid.shared_bytes);
+    if (only_loads_) return void(load_kernel(function));
+    if (grid.shared_bytes) reserve_shared_memory(function, grid.shared_bytes);
     void* pointers[] = {const_cast<Params*>(&arguments)...};
-    cudaLaunchAttribute pairs{cudaLaunchAttributeClusterDimension};
-    pairs.val.clusterDim = {2, 1, 1};
-    const cudaLaunchConfig_t config{
-        dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream_, &pairs,
-        grid.paired};
+    const Config config(grid, stream_);
     check(cudaLaunchKernelExC(&config, function, pointers), "launching a kernel");
   }
 

@@ -28,6 +28,11 @@ struct alignas(1024) Tile {
     return shared_address(bytes) + panel * kPanelBytes + row * kPanelRowBytes;
   }
 
+  template <int kWidth>
+  LEVATTN_INLINE const auto& columns(int index) const {
+    return reinterpret_cast<const Tile<kRows, kWidth>*>(bytes)[index];
+  }
+
   // As wgmma takes it.
   LEVATTN_INLINE uint32_t offset(int panel = 0, int row = 0) const { return address(panel, row); }
 

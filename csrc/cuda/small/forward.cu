@@ -1,22 +1,27 @@
-// The forward pass for a few queries on any number of keys, as in decoding, and for short rows.
+// The forward pass for a few queries on any number of keys, as in decoding, and for few keys.
 //
 // Each warp has a pipeline of its own. Its 16 rows run over the heads of a group first, so that it
 // reads each key once for all of them. A block is a team of warps that have the same rows and other
-// keys. It also takes float32, in TF32.
-#include <bit>
-
+// keys, and so is a cluster of blocks. It also takes float32, in TF32.
 #include "cuda/ampere/block.cuh"
 #include "cuda/ampere/chunk.cuh"
 #include "cuda/attention/dropout.cuh"
 #include "cuda/attention/key_parts.h"
+#include "cuda/attention/outputs.cuh"
 #include "cuda/attention/softmax.cuh"
 #include "cuda/launch.h"
+#include "cuda/small/key_cut.h"
+#include "cuda/small/merge.cuh"
 #include "cuda/small/spans.cuh"
 
 namespace levattn::cuda::small {
 namespace forward_pass {
 
-constexpr int kStages = 2, kLargestTeam = 6;
+constexpr int kStages = 2;
+
+// Larger rows need more registers than a team of 12 has.
+template <class Products>
+constexpr int kLargestTeam = Products::Keys::kHalfBytes <= 256 ? 12 : 6;
 
 template <class Element>
 struct AnyOptions : Unplanned<Element> {
@@ -25,11 +30,12 @@ struct AnyOptions : Unplanned<Element> {
 
 struct Params {
   Call call;
-  Array q, k, v, out, out_rest;
-  ForwardArrays arrays;
+  Array q, k, v;
+  Outputs outputs;
   LogitScale scale;
   int strips;     // of 16 rows, for each key head
   int part_bits;  // see key_parts.h
+  int cluster;    // in their place: blocks whose teams work as one
   int team;       // warps in a block
 };
 
@@ -37,6 +43,8 @@ template <class Products>
 class Warp {
   using Keys = typename Products::Keys;
   using T = typename Products::Query;
+  using Weight = typename Products::Weight;
+  using Left = Handover<Keys::kSize>;
   static constexpr int kKeys = Keys::kKeys, kHalfPieces = Keys::kHalfBytes / 16;
 
  public:
@@ -45,14 +53,14 @@ class Warp {
       : p_(params),
         warp_(warp_index()),
         stages_(&ampere::shared_memory<Keys>() + warp_ * kStages),
-        kv_head_(blockIdx.x % p_.k.heads) {
-    const int strip = blockIdx.x / p_.k.heads, group = p_.q.heads / p_.k.heads;
+        kv_head_(blockIdx.x / p_.cluster % p_.k.heads) {
+    const int strip = blockIdx.x / p_.cluster / p_.k.heads;
     result_row_ = strip / p_.strips;
+    first_row_ = strip % p_.strips * kWarpRows;
     place_.batch = result_row_ >> p_.part_bits;
     LEVATTN_UNROLLED(r, 2) {
-      const int row = strip % p_.strips * kWarpRows + fragment_row(r);
-      place_.head[r] = kv_head_ * group + row % group;
-      place_.row[r] = row / group;
+      const Origin at = origin(fragment_row(r));
+      place_.head[r] = at.head, place_.row[r] = at.position;
       mask_.span[r] = span_of(p_.call, place_.batch, place_.row[r]);
       hull_.add(mask_.span[r]);
     }
@@ -65,7 +73,8 @@ class Warp {
     const int part = result_row_ & ((1 << p_.part_bits) - 1);
     const Walk walk = Walk::over(hull_, kKeys).part(part, p_.part_bits, kKeys);
     // The team's warps take the chunks in turn.
-    const int last = walk.first + (walk.count - 1 - warp_) * kKeys, stride = p_.team * kKeys;
+    const int last = walk.first + (walk.count - 1 - warp_ * p_.cluster - rank()) * kKeys;
+    const int stride = p_.team * p_.cluster * kKeys;
     if (last >= walk.first) start_loading(stages_[0], last);
     start_rows();
     for (int step = 0, first_key = last; first_key >= walk.first; ++step, first_key -= stride) {
@@ -79,42 +88,59 @@ class Warp {
       __syncwarp();
       absorb(stages_[step % kStages], first_key);
     }
-    if (p_.team > 1) join_team();
-    if (warp_ == 0) store();
+    if (p_.team == 1 && p_.cluster == 1) return store_alone();
+    merge_and_store();
   }
 
  private:
-  // What a warp leaves in its stages for the first of its team.
-  struct Handover {
-    float4 out[Fragment<Keys::kSize>::kSize / 4][32];
-    RunningSoftmax<typename Products::Weight> softmax[32];
-  };
-  static_assert(sizeof(Handover) <= kStages * sizeof(Keys));
-
-  LEVATTN_INLINE void join_team() {
-    const auto of = [&](int further) -> Handover& {
-      return *reinterpret_cast<Handover*>(stages_ + further * kStages);
-    };
-    __syncwarp();  // all lanes have read what this overwrites
-    if (warp_ > 0) {
-      LEVATTN_UNROLLED(i, out_.kSize / 4) {
-        const float* x = out_.x + 4 * i;
-        of(0).out[i][lane_index()] = {x[0], x[1], x[2], x[3]};
-      }
-      of(0).softmax[lane_index()] = softmax_;
-    }
-    __syncthreads();
-    for (int other = 1; warp_ == 0 && other < p_.team; ++other) {
-      float own[2], its[2];
-      softmax_.join(of(other).softmax[lane_index()], own, its);
-      out_.scale_rows(own);
-      LEVATTN_UNROLLED(i, out_.kSize / 4) {
-        const float4 y = of(other).out[i][lane_index()];
-        float* x = out_.x + 4 * i;
-        x[0] += y.x * its[0], x[1] += y.y * its[0], x[2] += y.z * its[1], x[3] += y.w * its[1];
-      }
-    }
+  // It lies in the warp's stages.
+  LEVATTN_INLINE Left& handover(int warp) const {
+    static_assert(sizeof(Left) <= kStages * sizeof(Keys));
+    return *reinterpret_cast<Left*>(stages_ + (warp - warp_) * kStages);
   }
+
+  // A thread takes a piece of a row at a time.
+  LEVATTN_INLINE void merge_and_store() {
+    constexpr int kPieces = Keys::kSize / PartialSum::kColumns;
+    const int rows = min(p_.q.length * group() - first_row_, kWarpRows);
+    __syncwarp();  // all lanes have read what this overwrites
+    handover(warp_).write(softmax_, out_, rows);
+    __syncthreads();
+#pragma unroll 1
+    for (int job = threadIdx.x; job < rows * kPieces; job += blockDim.x) {
+      const int row = job / kPieces, piece = job % kPieces;
+      PartialSum sum;
+#pragma unroll 6
+      for (int warp = 0; warp < p_.team; ++warp) {
+        sum.add(handover(warp).read(Left::kOfWarp, row, piece));
+      }
+      p_.cluster > 1 ? handover(0).write_for_block(sum, row, piece) : store(sum, row, piece);
+    }
+    if (p_.cluster == 1) return;
+    __syncwarp();
+    meet_cluster();
+#pragma unroll 1
+    for (int job = threadIdx.x * p_.cluster + rank(); job < rows * kPieces;
+         job += blockDim.x * p_.cluster) {
+      const int row = job / kPieces, piece = job % kPieces;
+      PartialSum sum;
+#pragma unroll 4
+      for (int block = 0; block < p_.cluster; ++block) {
+        sum.add(in_block(block, handover(0)).read(Left::kOfBlock, row, piece));
+      }
+      store(sum, row, piece);
+    }
+    __syncwarp();
+    leave_cluster();
+  }
+
+  LEVATTN_INLINE int group() const { return p_.q.heads / p_.k.heads; }
+  // Of the results, for a row of the strip.
+  LEVATTN_INLINE Origin origin(int row) const {
+    row += first_row_;
+    return {result_row_, row / group(), kv_head_ * group() + row % group()};
+  }
+  LEVATTN_INLINE int rank() const { return blockIdx.x % p_.cluster; }
 
   LEVATTN_INLINE void start_rows() {
     LEVATTN_UNROLLED(r, 2) {
@@ -145,7 +171,7 @@ class Warp {
   }
 
   // A chunk's part of a mask or a bias would otherwise be a second wait for memory. A prefetch
-  // reaches only L2, so a quad copies a byte of each sector of its rows to nowhere.
+  // gains nothing, so a quad copies a byte of each sector of its rows to nowhere.
   template <class Element>
   LEVATTN_INLINE void bring_to_l1(const Dense<Element>& array, int bytes, int first_key) const {
     __shared__ uint32_t nowhere[32];
@@ -171,7 +197,7 @@ class Warp {
       return place_;
     }).compute(scores);
     if ((call.mask.data || call.bias.data) && !clear_unseen_values(keys, scores)) return;
-    PackedFragment<typename Products::Weight, kKeys> weights;
+    PackedFragment<Weight, kKeys> weights;
     float correction[2];
     if (softmax_.extend(scores, p_.scale, weights, correction)) out_.scale_rows(correction);
     if (call.dropout_seeds) {
@@ -200,28 +226,16 @@ class Warp {
     return true;
   }
 
-  LEVATTN_INLINE void store() {
-    float gain[2];
-    Origin at[2];
-    LEVATTN_UNROLLED(r, 2) {
-      at[r] = {result_row_, place_.row[r], place_.head[r]};
-      const int64_t head = int64_t{result_row_} * p_.q.heads + at[r].head;
-      const float sink = p_.arrays.sinks ? p_.arrays.sinks[head] * kLog2E : -INFINITY;
-      const SoftmaxRow row = softmax_.finish(r, sink, p_.scale);
-      if (lane_index() % 4 == 0 && at[r].position < p_.q.length) {
-        row.store(p_.arrays, p_.scale, result_row_, head * p_.q.length + at[r].position);
-      }
-      gain[r] = row.gain * p_.call.dropout_gain;
-    }
-    out_.scale_rows(gain);
-    if constexpr (sizeof(T) == 4) {
-      store_two_float_rows(p_.out, at, out_, 1.f);
-    } else {
-      store_two_rows<T>(p_.out, at, out_, 1.f);
-      if (!p_.out_rest.data) return;
-      keep_remainder<T>(out_);
-      store_two_rows<__nv_bfloat16>(p_.out_rest, at, out_, 1.f);
-    }
+  LEVATTN_INLINE void store_alone() {
+    const auto at = [&](int r) { return Origin{result_row_, place_.row[r], place_.head[r]}; };
+    p_.outputs.store<T>(p_.call, p_.scale, {at(0), at(1)}, softmax_, out_);
+  }
+
+  LEVATTN_INLINE void store(const PartialSum& sum, int row, int piece) const {
+    const int column = piece * PartialSum::kColumns;
+    if (column >= p_.v.size) return;
+    sum.finish<T>(p_.call.shape, p_.outputs.arrays, p_.scale, origin(row), column,
+                  p_.call.dropout_gain);
   }
 
   const Params& p_;
@@ -229,35 +243,19 @@ class Warp {
   Keys* const stages_;
   const int kv_head_;
   int result_row_;  // of the batch, and so it tells the part too
+  int first_row_;   // of the strip
   QueryPlace place_;
   RowMask mask_;
   Hull hull_;
   Products products_;
-  RunningSoftmax<typename Products::Weight> softmax_;
+  RunningSoftmax<Weight> softmax_;
   Fragment<Keys::kSize> out_;
 };
 
 template <class Products>
-__global__ void __launch_bounds__(32 * kLargestTeam) kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(32 * kLargestTeam<Products>)
+    kernel(const __grid_constant__ Params params) {
   Warp<Products>(params).run();
-}
-
-int strips_of(const Shape& s) {
-  return checked_count(ceil_div(int64_t{s.q_len} * (s.heads / s.kv_heads), kWarpRows));
-}
-
-int64_t whole_blocks(const Shape& s) { return int64_t{s.batch} * s.kv_heads * strips_of(s); }
-
-// How many may share a row's keys. A warp's time goes on its own latencies, so the SMs get as many
-// as their shared memory holds.
-int warps_for_keys(const Shape& s) {
-  constexpr int kMostWarps = 12 * kLargeGpu, kLeastKeys = 64;
-  const int room = kMostWarps / whole_blocks(s);
-  return std::max(std::min(room, s.kv_len / kLeastKeys), 1);
-}
-
-int part_bits(unsigned most_parts) {
-  return std::min<int>(std::bit_width(most_parts) - 1, KeyParts::kMostBits);
 }
 
 template <class Products>
@@ -265,35 +263,39 @@ void launch(const Call& call, const ForwardArrays& whole, void* workspace, Strea
   using Keys = typename Products::Keys;
   static_assert(kStages * sizeof(Keys) <= ampere::kMaxSharedBytes);
   const Shape& s = call.shape;
-  const int bytes = std::min(kStages, ceil_div(s.kv_len, Keys::kKeys)) * sizeof(Keys);
-  const int warps = warps_for_keys(s);
-  const int team = std::min({warps, kLargestTeam, ampere::kMaxSharedBytes / bytes});
+  constexpr int kStaticBytes = 1024;  // `nowhere`, and the alignment of what follows it
+  const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticBytes;
+  const int most_warps = std::min<int>(kLargestTeam<Products>, room / (kStages * sizeof(Keys)));
+  const auto grid_of = [&](const KeyCut& cut) {
+    const bool streams = s.kv_len > Keys::kKeys;
+    return Grid{cut.blocks, 32 * cut.team, (streams ? kStages : 1) * int{sizeof(Keys)} * cut.team,
+                cut.cluster};
+  };
+  // A bias gives each warp more to do between its loads.
+  const KeyCut::Traits traits{Keys::kRowBytes, most_warps, call.bias.data ? most_warps : 8};
+  const KeyCut cut = KeyCut::fastest(
+      s, traits, [&](const KeyCut& each) { return clusters_fit(kernel<Products>, grid_of(each)); });
   Carver carver(workspace);
-  const KeyParts parts(carver, s, part_bits(warps / team));
-  const ForwardArrays& arrays = parts.written(whole);
+  const KeyParts parts(carver, s, cut.part_bits);
   const Params params{.call = call,
                       .q = like_q(s, call.q),
                       .k = like_k(s, call.k),
                       .v = like_v(s, call.v),
-                      .out = like_out(parts.written(s), arrays.out),
-                      .out_rest = like_out(parts.written(s), arrays.out_rest),
-                      .arrays = arrays,
+                      .outputs = {parts.written(s), parts.written(whole)},
                       .scale = LogitScale::of(call),
                       .strips = strips_of(s),
                       .part_bits = parts.bits,
-                      .team = team};
-  const int blocks = checked_count(whole_blocks(s) << parts.bits);
-  stream.launch(kernel<Products>, {blocks, 32 * team, bytes * team}, params);
+                      .cluster = cut.cluster,
+                      .team = cut.team};
+  stream.launch(kernel<Products>, grid_of(cut), params);
   parts.merge(call, whole, stream);
 }
 
 }  // namespace forward_pass
 
 size_t forward_bytes(const Demand& demand) {
-  using namespace forward_pass;
   Carver carver(nullptr);
-  const int bits = part_bits(warps_for_keys(demand.shape));  // as if without teams
-  KeyParts(carver, demand.shape, bits);
+  KeyParts(carver, demand.shape, KeyCut::most_bits(demand.shape));
   return carver.bytes();
 }
 

@@ -12,7 +12,7 @@ from jax.lax import PrecisionLike
 class Problem:
     """One device's share of an attention call. Frozen and hashable, so it can key caches.
 
-    A field with a default is a feature. A backend must declare each that it honours.
+    A field with a default is a feature or a hint. A backend must declare each feature it honours.
     """
 
     batch: int
@@ -61,6 +61,8 @@ class Problem:
     """The pass is the rare branch of a condition, so memory counts more than time."""
     beside_traffic: bool = False
     """A collective is meant to run at the same time, and needs a few SMs."""
+    as_large: bool = dataclasses.field(default=False, metadata={"is_hint": True})
+    """The call stands in for a large one in a test, and should take that one's kernels."""
 
     @property
     def wide_dtype(self) -> str:
@@ -108,16 +110,20 @@ class Problem:
         return " ".join(words + [text for text, present in details.items() if present])
 
 
+def _optional(problem: Any) -> list[dataclasses.Field]:
+    fields = [f for f in dataclasses.fields(problem) if not f.metadata.get("is_hint")]
+    return [f for f in fields if f.default is not dataclasses.MISSING]
+
+
 def features(problem: Any) -> dict[str, object]:
     """Those that are set in a `Problem` or a `PagedProblem`, with their values."""
-    optional = [f for f in dataclasses.fields(problem) if f.default is not dataclasses.MISSING]
-    changed = {f.name: x for f in optional if (x := getattr(problem, f.name)) != f.default}
+    changed = {
+        f.name: x for f in _optional(problem) if (x := getattr(problem, f.name)) != f.default
+    }
     return {name: x for name, x in changed.items() if x is not False}  # False asks for nothing
 
 
-FEATURES = tuple(
-    f.name for f in dataclasses.fields(Problem) if f.default is not dataclasses.MISSING
-)
+FEATURES = tuple(f.name for f in _optional(Problem))
 
 LLAMA_LAYER = Problem(
     batch=8,

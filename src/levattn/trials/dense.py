@@ -19,6 +19,8 @@ _SHORT_ROWS = (1, 4, 8, 16, 32, 50)
 """They stand for the lengths up to 64, which may have kernels of their own."""
 _SPLIT = 1100
 """Enough keys for split-KV."""
+_LARGE = 2**30
+"""Pairs times the head size. From about here on, Hopper's backward takes its persistent kernels."""
 _MOST_ELEMENTS, _MOST_PAIRS = 2**25, 2**26
 """In one array of a bounded problem, and in its mask or bias."""
 _CHECKED_QUERIES = 128
@@ -41,6 +43,7 @@ def small(p: Problem) -> list[Problem]:
         bidirectional_window=None if p.bidirectional_window is None else 40,
         soft_cap=p.soft_cap and 3.0,
         dropout_rate=p.dropout_rate and 0.25,
+        as_large=p.as_large or p.batch * p.heads * p.q_len * p.kv_len * p.head_size > _LARGE,
     )
     if p.causal or p.packed or p.kv_len % 128:
         return [ragged]
@@ -76,6 +79,7 @@ _CHANGES: list[Any] = [
     _UNPACKED | {"shifted": True, "q_len": 1, "return_lse": True},
     _UNPACKED | {"shifted": True, "q_len": 100},
     _UNPACKED | {"q_len": 49, "kv_len": 49, "has_bias": True},
+    _UNPACKED | {"batch": 1, "q_len": 200, "kv_len": 200},
     _UNPACKED | {"ranged": True},
     _UNPACKED | {"causal": False, "bidirectional_window": 1, "head_size": 64, "value_size": 64},
     {"window": 1, "has_sinks": True, "heads": 64},
@@ -188,6 +192,8 @@ def _masks(p: Problem, document_length: int) -> dict[str, Any]:
         with DEVICE_LOCK:
             arrays["dropout_key"] = jax.random.key(0).block_until_ready()
     ids = documents(p.batch, max(p.q_len, p.kv_len), document_length)
+    if p.packed and p.q_len == _RAGGED and not p.window:  # under one, cuDNN would go another way
+        ids[0, ids[0] != np.roll(ids[0], 3)] = -1  # padding between documents has its own kernels
     q_ids, kv_ids = ids[:, offset : offset + p.q_len], ids[:, : p.kv_len]
     if p.packed:
         arrays["segment_ids"] = q_ids, kv_ids

@@ -1,4 +1,4 @@
-// The two designs of the backward pass.
+// The three designs of the backward pass.
 #pragma once
 
 #include "cuda/launch.h"
@@ -13,11 +13,19 @@ WorkspaceBytes workspace_bytes;
 Backward backward;
 }  // namespace fused
 
-// One kernel for each of dq, dk and dv, with eight products between them. No sum crosses blocks, so
-// it is always deterministic.
+// One kernel for dq and one for dk and dv, with seven products between them. No sum crosses blocks,
+// so it is always deterministic.
 namespace split {
 WorkspaceBytes workspace_bytes;
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream);
 }  // namespace split
+
+// The same products in one launch of small blocks, for calls that the others would not fill the GPU
+// with for long.
+namespace tiny {
+bool takes(const Call& call);
+WorkspaceBytes workspace_bytes;
+void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream);
+}  // namespace tiny
 
 }  // namespace levattn::cuda::hopper

@@ -10,6 +10,10 @@ namespace forward_pass {
 template <class Tiles, class Variant>
 __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
     kernel(const __grid_constant__ Params params) {
+  if (threadIdx.x == 32) {
+    prefetch_maps(params.q, params.k, params.v, params.out);
+    if (params.arrays.out_rest) prefetch_maps(params.out_rest);
+  }
   auto& shared = initialised_shared_memory<Shared<Tiles>, Tiles::kPaired>();
   const int warp = warp_index();
   if (warp < kMoverWarps) {
@@ -80,21 +84,21 @@ void launch(const Call& call, const ForwardArrays& whole, const Workspace& work,
     return tensor_map(like_out(work.parts.written(s), out), kWarpRows, heads);
   };
   const SectionOrder order = order_of<Tiles>(demand_of(call));
-  const Params params{
-      .q = tensor_map(like_q(s, call.q), Tiles::kRows, heads),
-      .k = tensor_map(like_k(s, call.k), Tiles::kKeys),
-      .v = tensor_map(like_v(s, call.v), Tiles::kKeys),
-      .out = out_map(arrays.out),
-      .out_rest = arrays.out_rest ? out_map(arrays.out_rest) : CUtensorMap{},
-      .call = call,
-      .arrays = arrays,
-      .scale = LogitScale::of(call),
-      .head_bits = bits,
-      .part_bits = work.parts.bits,
-      .order = order,
-      .queue = Queue::of(work.queue, order.count() << work.parts.bits, call, Tiles::kPaired),
-      .lists = work.lists};
-  stream.clear(work.queue, sizeof(int));
+  const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kRows, heads),
+                      .k = tensor_map(like_k(s, call.k), Tiles::kKeys),
+                      .v = tensor_map(like_v(s, call.v), Tiles::kKeys),
+                      .out = out_map(arrays.out),
+                      .out_rest = arrays.out_rest ? out_map(arrays.out_rest) : CUtensorMap{},
+                      .call = call,
+                      .arrays = arrays,
+                      .scale = LogitScale::of(call),
+                      .head_bits = bits,
+                      .part_bits = work.parts.bits,
+                      .order = order,
+                      .queue = Queue::of_independent(work.queue, order.count() << work.parts.bits,
+                                                     call, Tiles::kPaired),
+                      .lists = work.lists};
+  if (params.queue.next) stream.clear(work.queue, sizeof(int));
   fill_tile_lists(call, work.lists, stream);
   launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kWarpgroups, params.queue, params,
                                    stream);

@@ -33,10 +33,9 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
   const int part = index & ((1 << p.part_bits) - 1);
   const Walk walk =
       whole.before(row.key_end, shape.kv_len, Tiles::kKeys).part(part, p.part_bits, Tiles::kKeys);
-  // No keys become one tile before the row, which spares the pipeline a special case.
   return {{at.batch << p.part_bits | part, at.position, at.head},
           any_stray<true>(p.call, at.batch, at.position, positions),
-          walk.count > 0 ? walk : Walk{-Tiles::kKeys, 1}};
+          walk.or_before_row(Tiles::kKeys)};
 }
 
 // `describe(index, spans)` gives an item with no keys once the work is out.

@@ -22,6 +22,10 @@ LEVATTN_INLINE bool elect_one() {
   return elected;
 }
 
+// The two sides of `Grid::early`. The next kernel may start once every block has let it.
+LEVATTN_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+LEVATTN_INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // An mbarrier. A phase ends when the set number of arrivals and all expected bytes have come.
 class Barrier {
  public:

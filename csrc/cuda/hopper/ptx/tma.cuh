@@ -6,10 +6,18 @@
 
 #include <cuda.h>
 
+#include <initializer_list>
+
 #include "cuda/hopper/ptx/barrier.cuh"
 #include "cuda/primitives/array.cuh"
 
 namespace levattn::cuda::hopper {
+
+// The first copy through a map would otherwise wait for the map itself, which shows in small calls.
+template <class... Maps>
+LEVATTN_INLINE void prefetch_maps(const Maps&... maps) {
+  for (const CUtensorMap* map : {&maps...}) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
 
 // The caller has told `done` to expect the bytes. A map with a smaller box fills from `row` on.
 template <class TileType>

@@ -32,6 +32,8 @@ class Stats(NamedTuple):
     scales: float32.Scales | None
     out_rest: jax.Array | None
     """For precise gradients. It is scaled like the kernel's output."""
+    copies: Arrays
+    """Scaled arrays that backward need not make again. On short rows that is much of its time."""
 
 
 class Call:
@@ -58,7 +60,7 @@ class Call:
         inputs = {name: getattr(operands, name) for name in "qkv"}
         if scales is not None:
             inputs = scales.narrow_inputs(self.problem, operands)
-        spans = {"span_begins": operands.span_begins, "span_ends": operands.span_ends}
+        spans = small.spans(self.problem, operands)
         return {
             **inputs,
             **(spans if step.startswith("small_") else self.plan),
@@ -136,7 +138,9 @@ def forward(call: Call, scales: float32.Scales | None = None) -> Saved:
     lse = None
     if p.return_lse:
         lse = jnp.where(jnp.isposinf(found["lse"]), -jnp.inf, found["lse"] / _LOG2_E).swapaxes(1, 2)
-    stats = Stats({name: found[name] for name in softmax}, scales, found.get("out_rest"))
+    is_kept = scales is not None and small.is_short(p)
+    copies: Any = {"k": arrays["k"], "v": arrays["v"], "out": found["out"]} if is_kept else {}
+    stats = Stats({name: found[name] for name in softmax}, scales, found.get("out_rest"), copies)
     return Saved(Result(out, lse), stats)
 
 
@@ -168,7 +172,7 @@ def backward(
         narrowed = float32.Backward(p, scales, cotangent, survey)
         out, d_out, d_lse = narrowed.narrow_output(out), narrowed.d_out, narrowed.d_lse
         softmax = softmax | {"log_sums": softmax["log_sums"] - float32.WEIGHT_BOOST}
-    given = {"out": out, "d_out": d_out, "out_rest": rest} | softmax
+    given = {"out": out, "d_out": d_out, "out_rest": rest} | softmax | saved.stats.copies
     given["d_lse"] = None if d_lse is None else d_lse.swapaxes(1, 2)
 
     key_dtype = "float32" if targets.has_float_keys(p) else p.dtype
@@ -182,7 +186,9 @@ def backward(
     if "bias" in wanted and operands.bias is not None and step == "backward":
         of_bias = biases.results(family, p, operands.bias)
     arrays = call.arrays(step, scales) | given | changes
-    computed = call.run(step, arrays, results | of_bias, deterministic=p.deterministic)
+    computed = call.run(
+        step, arrays, results | of_bias, deterministic=p.deterministic, as_large=p.as_large
+    )
     found = {name: computed[f"d{name}"] for name in "qkv"}
 
     gains, exponent = narrowed.gains() if narrowed else (None, None)

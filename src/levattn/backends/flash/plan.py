@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from levattn.backends.flash import targets
+from levattn.backends.flash import small, targets
 from levattn.backends.flash.families import Family
 from levattn.backends.flash.targets import Arrays, Struct
 from levattn.problem import Problem
@@ -22,7 +22,10 @@ def make(family: Family, problem: Problem, operands: Operands) -> Arrays:
         shapes["kv_spans"] = (p.batch, p.kv_len, 2)
     results = {name: Struct(shape, jnp.int32) for name, shape in shapes.items()}
     if family.on_gpu and ids:
-        results["strays"] = Struct((p.batch, p.q_len + p.kv_len), jnp.bool)
+        results["strays"] = Struct((p.batch, p.q_len + p.kv_len), jnp.int32)
+        if small.takes_strays(p):
+            results["apart_counts"] = Struct((p.batch, 2), jnp.int32)
+            results["apart_strays"] = Struct((p.batch, (p.q_len + p.kv_len) // 3 + 1, 3), jnp.int32)
     elif ids:
         results |= {
             name.replace("ids", "order"): Struct(x.shape, x.dtype) for name, x in ids.items()

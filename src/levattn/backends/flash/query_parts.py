@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from levattn.backends.contract import Saved
-from levattn.backends.flash import float32, passes
+from levattn.backends.flash import float32, passes, small
 from levattn.backends.flash.families import Family
 from levattn.problem import Problem, positions
 from levattn.problem.operands import DECLARATIONS, Gradients, Operands
@@ -25,7 +25,11 @@ def count(family: Family, p: Problem) -> int:
     """A power of two, which most long rows divide by without a padded copy."""
     blocks = p.batch * p.heads * -(-p.kv_len // _KEYS_A_BLOCK)
     most = min(_BUSY_BLOCKS // blocks, p.q_len // max(_LEAST_QUERIES, 2 * p.kv_len))
-    return 1 << max(most.bit_length() - 1, 0) if family.on_gpu else 1
+    return (
+        1 << max(most.bit_length() - 1, 0)
+        if family.on_gpu and not small.takes_backward(family, p)
+        else 1
+    )
 
 
 def backward(
@@ -40,14 +44,14 @@ def backward(
         return passes.backward(call, saved, cotangent, wanted, survey)
     cut = _Cut(p.batch, parts, p.q_len)
     problem = dataclasses.replace(p, batch=p.batch * parts, q_len=cut.length, partial_keys=True)
-    softmax, scales, rest = saved.stats
+    softmax, scales, rest, _ = saved.stats
     result, rest, cotangent, survey = jax.tree.map(
         lambda x: cut.fold(x, 1), (saved.result, rest, cotangent, survey)
     )
     softmax, scales = jax.tree.map(
         lambda x: cut.fold(x, 2 if x.ndim == 3 else None), (softmax, scales)
     )
-    saved = Saved(result, passes.Stats(softmax, scales, rest))
+    saved = Saved(result, passes.Stats(softmax, scales, rest, {}))
     in_parts = passes.Call(call.family, problem, cut.fold_operands(operands))
     found = passes.backward(in_parts, saved, cotangent, wanted, survey)
     return {name: cut.unfold(name, x, getattr(operands, name)) for name, x in found.items()}

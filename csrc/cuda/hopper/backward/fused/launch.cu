@@ -4,7 +4,7 @@
 #include "cuda/hopper/backward/fused/visits.cuh"
 #include "cuda/hopper/backward/fused/widen.cuh"
 #include "cuda/hopper/backward/launch.h"
-#include "cuda/hopper/backward/standby.cuh"
+#include "cuda/hopper/backward/rare_rows.cuh"
 #include "cuda/hopper/ptx/tensor_map.cuh"
 #include "cuda/primitives/carver.h"
 
@@ -15,6 +15,7 @@ template <class T>
 __global__ void __launch_bounds__(kStatsThreads)
     prepare(const __grid_constant__ Call call, const __grid_constant__ Workspace work,
             int tile_queries, int planners, const __grid_constant__ QueryStats stats) {
+  let_next_kernel_start();
   if (blockIdx.x >= planners) {
     stats.fill<T>(blockIdx.x - planners);
   } else if (work.lists.dense || work.lists.cover(work.rows[blockIdx.x])) {
@@ -41,19 +42,23 @@ LEVATTN_INLINE void run_block(const Params& params) {
   }
 }
 
-// The code for irregular rows slows the loops by 4% even unused, so the usual call has a copy
-// without.
+// The code for huge logits slows the loops by 3% even unused, and that for irregular rows by 4%.
+// Only the device knows if a call has either, so the kernel holds copies without.
 template <class Tiles, class Variant>
 __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
-    kernel(const __grid_constant__ Params params) {
-  const Call& call = params.call;
+    kernel(const __grid_constant__ Params p) {
+  if (threadIdx.x == 32) prefetch_maps(p.q, p.k, p.v, p.d_out, p.dq, p.dk, p.dv);
+  const Call& call = p.call;
   if constexpr (std::is_same_v<typename Variant::T, __nv_bfloat16> && !Variant::kExtras) {
     const auto is_unusual = [&](int b) {
       return call.plan.rows[b].scattered | call.plan.rows[b].loose | call.shifted_rows[b];
     };
-    if (!any_row(call, is_unusual)) return run_block<Tiles, Regular<Variant>>(params);
+    if (!any_row(call, is_unusual)) return run_block<Tiles, Regular<Variant>>(p);
   }
-  if (!stands_down<Variant>(call)) run_block<Tiles, Variant>(params);
+  if constexpr (!Variant::kShifts) {
+    if (!has_shifts(call)) return run_block<Tiles, Variant>(p);
+  }
+  run_block<Tiles, WithShifts<Variant>>(p);
 }
 
 struct Carving {
@@ -107,22 +112,22 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
   carving.work.rows = call.plan.rows;
   carving.work.keeps_query_sums = gradients.dq.floats;
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
-  Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
-                .k = tensor_map(like_k(s, call.k), kKeys),
-                .v = tensor_map(like_v(s, call.v), kKeys),
-                .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
-                .dq = tensor_map(gradients.dq, kWarpgroupRows),
-                .dk = tensor_map(gradients.dk, kWarpgroupRows),
-                .dv = tensor_map(gradients.dv, kWarpgroupRows),
-                .call = call,
-                .stats = arrays.stats,
-                .query_factors = arrays.query_factors,
-                .bias_sums = arrays.bias_sums,
-                .d_bias = arrays.d_bias,
-                .scale = LogitScale::of(call),
-                .work = carving.work,
-                .queue = Queue::of(carving.work.queue, most_items, call),
-                .deterministic = demand.deterministic};
+  const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
+                      .k = tensor_map(like_k(s, call.k), kKeys),
+                      .v = tensor_map(like_v(s, call.v), kKeys),
+                      .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
+                      .dq = tensor_map(gradients.dq, kWarpgroupRows),
+                      .dk = tensor_map(gradients.dk, kWarpgroupRows),
+                      .dv = tensor_map(gradients.dv, kWarpgroupRows),
+                      .call = call,
+                      .stats = arrays.stats,
+                      .query_factors = arrays.query_factors,
+                      .bias_sums = arrays.bias_sums,
+                      .d_bias = arrays.d_bias,
+                      .scale = LogitScale::of(call),
+                      .work = carving.work,
+                      .queue = Queue::of(carving.work.queue, most_items, call),
+                      .deterministic = demand.deterministic};
   const QueryStats stats(s, arrays);
 
   stream.clear(carving.work.queue, carving.cleared_bytes);
@@ -132,10 +137,9 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
     stream.launch(prepare<typename Variant::T>, {planners + stats.blocks(), kStatsThreads}, call,
                   carving.work, Tiles::kQueries, planners, stats);
   });
-  with_standby(call, [&]<class Variant>(Variant, const Call& own) {
-    params.call = own;
+  with_variant(call, [&]<class Variant>(Variant) {
     launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, kWarpgroups, params.queue, params,
-                                     stream);
+                                     stream, true);
   });
   if (!carving.work.keeps_key_sums) return;
   const int first = carving.work.keeps_query_sums ? 0 : carving.work.first_key_sum;

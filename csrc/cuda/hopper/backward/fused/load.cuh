@@ -15,15 +15,18 @@ class Loader {
 
   // One thread runs this.
   LEVATTN_INLINE void run() {
+    Cursor<Memory::kItemSlots> item_at;
+    int index = p_.queue.claim_alone(item_at);
+    await_previous_kernel();  // which makes the totals, the visits and the stats
     const Schedule schedule = Schedule::of(p_.call.shape, p_.work, p_.queue.blocks);
-    for (Cursor<Memory::kItemSlots> item_at;; item_at.advance()) {
-      Barrier& described = shared_.item_ring.claim(item_at);
+    for (;; index = p_.queue.claim_alone(item_at)) {
       Item& item = shared_.items[item_at.slot()];
-      item =
-          schedule.item<Variant::kGeneral>(p_.call.shape, p_.work, p_.queue.claim_alone(item_at));
-      described.arrive();
+      item = schedule.item<Variant::kGeneral>(p_.call.shape, p_.work, index);
+      shared_.item_ring.claim(item_at).arrive();
       if (item.heads == 0) return;
       if (item.steps() > 0) load_item(item);
+      item_at.advance();
+      shared_.item_ring.claim(item_at);  // before the queue's item, which would only wait
     }
   }
 

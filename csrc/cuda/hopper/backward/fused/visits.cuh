@@ -61,7 +61,7 @@ LEVATTN_INLINE void add_totals(Totals& all, const Totals& own) {
 // loads in flight.
 LEVATTN_INLINE Hull hull_of_tile(const Span* spans, int kv_len, int tile) {
   Hull hull;
-#pragma unroll 8
+#pragma unroll 16
   for (int i = 0; i < kKeys; i += 4) {
     hull.add(spans[min(tile * kKeys + i + lane_index() % 4, kv_len - 1)]);
   }

@@ -188,7 +188,9 @@ class Compute {
 
   // Straight from registers, since shared memory is full.
   LEVATTN_INLINE void store() {
-    store_gradient<T>(kSumsValues ? p_.dv : p_.result, own_rows(), sum_,
+    const Array result =
+        Pass::kOwnsQueries ? p_.dq_parts.written(p_.result, item_.part) : p_.result;
+    store_gradient<T>(kSumsValues ? p_.dv : result, own_rows(), sum_,
                       kSumsValues ? p_.call.dropout_gain : p_.call.scale,
                       Memory::OwnQk::first_column());
   }

@@ -1,7 +1,8 @@
+#include "cuda/attention/key_parts.h"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/backward/split/compute.cuh"
 #include "cuda/hopper/backward/split/load.cuh"
-#include "cuda/hopper/backward/standby.cuh"
+#include "cuda/hopper/backward/split/standby.cuh"
 
 namespace levattn::cuda::hopper::split {
 
@@ -9,6 +10,9 @@ template <class Pass, class Variant>
 __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     kernel(const __grid_constant__ Params params) {
   if (stands_down<Variant>(params.call)) return;
+  if (threadIdx.x == 32) {
+    prefetch_maps(params.own_qk, params.own_values, params.streamed_qk, params.streamed_values);
+  }
   auto& shared = initialised_shared_memory<Shared<Pass>, Pass::kPaired>();
   const int warp = warp_index();
   if (warp < kMoverWarps) {
@@ -34,12 +38,21 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
 struct Workspace {
   int* queues;  // by `Pass::kOwnsQueries`, like the lists
   TileLists lists[2];
+  int part_bits;
+  GradientParts dq_parts;
   size_t bytes;
 
   template <class Tiles>
   Workspace(Tiles, const Demand& demand, void* memory) {
     Carver carver(memory);
     queues = carver.take<int>(2);
+    // Before the lists, so that the parts lie alike for a kernel and its standby.
+    const Shape& s = demand.shape;
+    const Extent rows = Extent::of<typename Tiles::template Pass<true>>(demand);
+    const int64_t items =
+        int64_t{s.batch} * s.heads / rows.heads * ceil_div(s.q_len, rows.positions);
+    part_bits = KeyParts::bits_for(s, items, kLargeGpu >> Tiles::kPaired);
+    dq_parts = {carver, like_q(s, nullptr), 1 << part_bits};
     const auto carve = [&]<class Pass>(Pass) {
       const Extent extent = Extent::of<Pass>(demand);
       const int heads =
@@ -72,21 +85,24 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
   const auto order = SectionOrder::within_cache(
       int64_t{s.batch} * result.heads / extent.heads, ceil_div(result.length, extent.positions),
       Pass::kOwnsQueries ? group / extent.heads : 1, streamed_bytes / 4);
-  const Params params{
-      .own_qk = tensor_map(own[0], kWarpgroupRows),
-      .own_values = tensor_map(own[1], kWarpgroupRows),
-      .streamed_qk = tensor_map(streamed[0], Pass::kStreamed),
-      .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
-      .out = tensor_map(like_out(s, arrays.out), kWarpgroupRows),
-      .call = call,
-      .arrays = arrays,
-      .scale = LogitScale::of(call),
-      .result = result,
-      .dv = dv,
-      .extent = extent,
-      .order = order,
-      .queue = Queue::of(work.queues + Pass::kOwnsQueries, order.count(), call, Pass::kPaired),
-      .lists = work.lists[Pass::kOwnsQueries]};
+  const int part_bits = Pass::kOwnsQueries ? work.part_bits : 0;
+  const Params params{.own_qk = tensor_map(own[0], kWarpgroupRows),
+                      .own_values = tensor_map(own[1], kWarpgroupRows),
+                      .streamed_qk = tensor_map(streamed[0], Pass::kStreamed),
+                      .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
+                      .out = tensor_map(like_out(s, arrays.out), kWarpgroupRows),
+                      .call = call,
+                      .arrays = arrays,
+                      .scale = LogitScale::of(call),
+                      .result = result,
+                      .dv = dv,
+                      .extent = extent,
+                      .order = order,
+                      .queue = Queue::of(work.queues + Pass::kOwnsQueries,
+                                         order.count() << part_bits, call, Pass::kPaired),
+                      .lists = work.lists[Pass::kOwnsQueries],
+                      .part_bits = part_bits,
+                      .dq_parts = work.dq_parts};
   fill_tile_lists(call, params.lists, stream);
   launch_persistent<Shared<Pass>>(kernel<Pass, Variant>, kWarpgroups, params.queue, params, stream);
 }
@@ -98,6 +114,7 @@ size_t workspace_bytes(const Demand& demand) {
 }
 
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream) {
+  GradientParts dq_parts;
   with_standby(call, [&]<class Variant>(Variant, const Call& own) {
     // The general kernels take longest to compile, so they have one tiling.
     using Smaller = std::conditional_t<Variant::kGeneral, Size256, Size192>;
@@ -105,11 +122,13 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace, S
     using Between = std::conditional_t<Variant::kWide && !Variant::kGeneral, Size384, Larger>;
     with_first_fit<Smaller, Size256, Between, Larger>(call.shape, [&]<class Tiles>(Tiles tiles) {
       const Workspace work(tiles, demand_of(call), workspace);
+      dq_parts = work.dq_parts;
       if (!own.only_if_shifted) stream.clear(work.queues, 2 * sizeof(int));
       Tiles::for_each_pass(
           [&]<class Pass>(Pass) { launch_pass<Pass, Variant>(own, arrays, work, stream); });
     });
   });
+  dq_parts.add_up(GradientArrays(call, arrays).dq, call.dtype, stream);
 }
 
 }  // namespace levattn::cuda::hopper::split

@@ -18,6 +18,7 @@
 
 #include <variant>
 
+#include "cuda/attention/gradient_parts.cuh"
 #include "cuda/hopper/backward/load_stats.cuh"
 #include "cuda/hopper/backward/split/handover.cuh"
 #include "cuda/hopper/persistent.cuh"
@@ -105,13 +106,18 @@ struct Params {
   SectionOrder order;
   Queue queue;
   TileLists lists;
+  int part_bits;  // 1 << part_bits items share a tile's keys, in the pass over queries
+  GradientParts dq_parts;
 };
 
 struct Item {
   Origin own;
   int first_head;  // of those that stream
   int heads;       // 0 ends the block's work
-  int seen_keys;   // if it owns keys, those that lie before `RowPlan::key_end`
+  union {
+    int seen_keys;  // if it owns keys, those that lie before `RowPlan::key_end`
+    int part;       // if it owns queries
+  };
   Walk tiles;
 
   // Keys take their query tiles last to first. Under a causal mask they then all start at the same

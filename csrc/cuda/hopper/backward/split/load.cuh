@@ -8,7 +8,7 @@ namespace levattn::cuda::hopper::split {
 template <class Pass>
 LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const int group = p.call.shape.heads / p.call.shape.kv_heads, length = p.result.length;
-  const auto [head_set, rank] = p.order.item(index);
+  const auto [head_set, rank] = p.order.item(index >> p.part_bits);
   // Under a causal mask the last queries and the first keys have the most work, so they go first.
   const int tile = Pass::kOwnsQueries ? p.order.tiles - 1 - rank : rank;
   const int head = head_set * p.extent.heads;
@@ -20,12 +20,16 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index) {
   const int key_end = row.key_end;
   const int query_head = Pass::kOwnsQueries ? own.head : own.head * group;
 
-  const Walk walk = (p.lists.cover(row)
-                         ? Walk::listed(p.lists, own.batch, query_head, own.position)
-                         : Walk::over(hull, Pass::kStreamed, 16))  // the stats come in blocks of 16
-                        .at_least_one();
-  if (!Pass::kOwnsQueries) return {own, query_head, group, key_end - own.position, walk};
-  return {own, own.head / group, 1, 0, walk.before(key_end, p.call.shape.kv_len, Pass::kStreamed)};
+  constexpr int kStatsBlock = 16;
+  const Walk walk = p.lists.cover(row) ? Walk::listed(p.lists, own.batch, query_head, own.position)
+                                       : Walk::over(hull, Pass::kStreamed, kStatsBlock);
+  if (!Pass::kOwnsQueries) {
+    return {own, query_head, group, {key_end - own.position}, walk.at_least_one()};
+  }
+  const int part = index & ((1 << p.part_bits) - 1);
+  const Walk keys = walk.before(key_end, p.call.shape.kv_len, Pass::kStreamed)
+                        .part(part, p.part_bits, Pass::kStreamed);
+  return {own, own.head / group, 1, {.part = part}, keys.or_before_row(Pass::kStreamed)};
 }
 
 // One thread runs this. A copy takes one warpgroup's rows.
@@ -57,7 +61,7 @@ LEVATTN_INLINE void schedule_and_load_own(const Params& p, Shared<Pass>& shared)
   for (;; item_at.advance(), own_at.advance()) {
     Barrier& described = shared.item_ring.claim(item_at);
     const int index = p.queue.claim(item_at.count(), shared.mailbox);
-    const bool done = index >= p.order.count();
+    const bool done = index >= p.order.count() << p.part_bits;
     const Item item = done ? Item{} : describe_item<Pass>(p, index);
     if (elect_one()) {
       shared.items[item_at.slot()] = item;

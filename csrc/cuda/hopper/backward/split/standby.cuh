@@ -3,8 +3,9 @@
 #pragma once
 
 #include "cuda/attention/variants.cuh"
+#include "cuda/hopper/backward/rare_rows.cuh"
 
-namespace levattn::cuda::hopper {
+namespace levattn::cuda::hopper::split {
 
 // Calls `launch(variant, call)` for each of them.
 template <class Launch>
@@ -18,18 +19,10 @@ void with_standby(const Call& call, Launch launch) {
   });
 }
 
-// For a whole block, like the next.
-template <class Test>
-LEVATTN_INLINE bool any_row(const Call& call, Test test) {
-  int found = 0;
-  for (int b = threadIdx.x; b < call.shape.batch; b += blockDim.x) found |= test(b);
-  return __syncthreads_or(found);
-}
-
 template <class Variant>
 LEVATTN_INLINE bool stands_down(const Call& call) {
   if (Variant::kShifts && !call.only_if_shifted) return false;
-  return any_row(call, [&](int b) { return call.shifted_rows[b]; }) != Variant::kShifts;
+  return has_shifts(call) != Variant::kShifts;
 }
 
-}  // namespace levattn::cuda::hopper
+}  // namespace levattn::cuda::hopper::split
