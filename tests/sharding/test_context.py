@@ -356,6 +356,10 @@ def on_one_device(monkeypatch):
         return {name: x.reshape(len(x), -1, *x.shape[3:]) for name, x in found.items()}
 
     monkeypatch.setattr(jax.lax, "ppermute", permute)
+    # A vmap leaves no collective in the group, and XLA for GPUs cannot compile such a one.
+    monkeypatch.setattr(
+        strategy.Strategy, "swap_together", lambda own, x: jax.tree.map(own.swap, x)
+    )
     return run
 
 
