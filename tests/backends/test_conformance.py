@@ -23,6 +23,7 @@ from support import standard_fused
 from support.cases import (
     CASES,
     MAY_DECLINE,
+    NAMES,
     PACKED,
     anywhere,
     assert_matches,
@@ -76,7 +77,7 @@ def changed(call, positions, *names):
     return call | copies
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_matches_the_oracle(backend, name):
     call, d_out = drawn(name)
     if not declines(backend, call):

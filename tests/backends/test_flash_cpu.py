@@ -20,7 +20,7 @@ import levattn
 from levattn.machines import detection, native
 from support import effort
 from support.cases import (
-    CASES,
+    NAMES,
     assert_matches,
     both_passes,
     case,
@@ -64,7 +64,7 @@ def assert_every_build_matches(every_build, call, d_out):
         check(got)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled
 def test_every_build_conforms(every_build, name):
     for got in every_build(passes_of("flash", name), *drawn(name)):

@@ -112,7 +112,7 @@ def test_any_of_several_stop_strings_ends_an_answer(client, tokenizer):
 
 
 @pytest.mark.parametrize("kind", ["marin", "transformers"])
-@pytest.mark.sampled
+@pytest.mark.thorough
 def test_the_harness_scores_every_answer(tokenizer, kind):
     from datasets import Dataset, DatasetDict
     from lm_eval.api.task import ConfigurableTask

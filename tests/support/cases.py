@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import levattn
 from levattn.problem import arguments, oracle
@@ -495,6 +496,14 @@ CASES = {
         size=192, value_size=128, segment_ids=PACKED % 3, deterministic=True, **_EVERYTHING
     ),
 }
+
+
+_FOR_GPU_KERNELS = ("few-", "split-", "short-rows", "bias-of-many", "padding-after", "size-512-")
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.thorough] * name.startswith(_FOR_GPU_KERNELS))
+    for name in CASES
+]
+"""Some cases exist to reach GPU kernels, whose checks run with --thorough. CI leaves those out."""
 
 
 def random_case(seed):

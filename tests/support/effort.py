@@ -36,8 +36,10 @@ def pytest_collection_modifyitems(config, items):
     seen = Counter()
 
     def is_kept(item):
+        if item.get_closest_marker("thorough"):
+            return False
         if not (mark := item.get_closest_marker("sampled")):
-            return not item.get_closest_marker("thorough")
+            return True
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         seen[sweep := (item.path, item.originalname, backend)] += 1
         return seen[sweep] % mark.kwargs.get("every", _STRIDE) == 1 or backend == mark.kwargs.get(
