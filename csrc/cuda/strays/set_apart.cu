@@ -18,7 +18,7 @@ struct Tally {
     return {strays + x.strays, queries + x.queries, groups + x.groups, earlier + x.earlier};
   }
 
-  // Their kernel takes about nine times as long for a pair as the main ones do.
+  // Their kernels are several times slower for a pair than the main ones. A third is a guess.
   __device__ bool is_sparse() const { return 3 * int64_t{strays} <= int64_t{kGroup} * groups; }
 };
 

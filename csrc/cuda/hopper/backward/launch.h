@@ -13,8 +13,8 @@ WorkspaceBytes workspace_bytes;
 Backward backward;
 }  // namespace fused
 
-// One kernel for dq and one for dk and dv, with seven products between them. No sum crosses blocks,
-// so it is always deterministic.
+// One kernel for dq and one for dk and dv, with seven products between them. Every sum has a fixed
+// order, so it is always deterministic.
 namespace split {
 WorkspaceBytes workspace_bytes;
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream);

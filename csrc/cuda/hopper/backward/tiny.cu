@@ -164,9 +164,8 @@ class Block {
   }
 
   LEVATTN_INLINE int group() const { return p_.call.shape.heads / p_.call.shape.kv_heads; }
-  LEVATTN_INLINE int heads() const {
-    return kOwnsQueries ? 1 : group() / p_.parts.dk.count;
-  }  // that stream
+  // Those that stream.
+  LEVATTN_INLINE int heads() const { return kOwnsQueries ? 1 : group() / p_.parts.dk.count; }
   LEVATTN_INLINE Origin streamed_at(int step) const {
     return {own_.batch, walk_.first + step / heads() * kSide,
             kOwnsQueries ? own_.head / group()
@@ -231,7 +230,7 @@ int64_t all_blocks(const Shape& s) {
   return key_blocks(s) + int64_t{s.batch} * s.heads * ceil_div(s.q_len, kSide);
 }
 
-// The limits are where the other forms drew level on an H200, for heads of 64.
+// The limits are for heads of 64, and lie between shapes that it won and lost on an H200.
 bool suits(const Shape& s) {
   constexpr int kMostPairs = 6500, kMostBlocks = 2500, kMostKeyTiles = 16;
   const int query_tiles = ceil_div(s.q_len, kSide), key_tiles = ceil_div(s.kv_len, kSide);

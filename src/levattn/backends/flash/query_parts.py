@@ -23,13 +23,11 @@ _LEAST_QUERIES = 512
 
 def count(family: Family, p: Problem) -> int:
     """A power of two, which most long rows divide by without a padded copy."""
+    if not family.on_gpu or small.takes_backward(family, p):  # those kernels cut for themselves
+        return 1
     blocks = p.batch * p.heads * -(-p.kv_len // _KEYS_A_BLOCK)
     most = min(_BUSY_BLOCKS // blocks, p.q_len // max(_LEAST_QUERIES, 2 * p.kv_len))
-    return (
-        1 << max(most.bit_length() - 1, 0)
-        if family.on_gpu and not small.takes_backward(family, p)
-        else 1
-    )
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def backward(

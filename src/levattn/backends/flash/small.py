@@ -18,7 +18,7 @@ def takes_forward(family: Family, p: Problem) -> bool:
 
 
 def takes_backward(family: Family, p: Problem) -> bool:
-    """But on short rows, a bias is left to the kernels that sum its gradient as they go."""
+    """Unless the rows are short, a bias goes to the kernels that sum its gradient on the way."""
     size = _size(p)
     has_few_queries = p.q_len * p.group <= (64 if size <= 64 else 32 if size <= 128 else 16)
     has_few_keys = is_short(p) or (p.kv_len <= _FEW_KEYS and not p.has_bias)
