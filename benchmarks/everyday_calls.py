@@ -65,8 +65,16 @@ SWEEP = {
     "small-group-16": Call(1, 512, 512, 16, 1, 64),
     "small-size-256": Call(1, 512, 512, 8, 8, 256, causal=True),
     "middling-8x512": Call(8, 512, 512, 12, 12, 64),
+    "middling-4x512": Call(4, 512, 512, 16, 16, 128),
     "middling-1k": Call(1, 1024, 1024, 16, 16, 128),
-    **{f"{q}-on-2k-size-{n}": Call(32, q, 2048, 8, 8, n) for q in (4, 64) for n in (128, 256)},
+    "forward-8x512": Call(8, 512, 512, 12, 12, 64, forward_only=True),
+    "forward-8x512-lengths": Call(8, 512, 512, 12, 12, 64, lengths=True, forward_only=True),
+    "forward-1k-causal": Call(1, 1024, 1024, 32, 8, 128, causal=True, forward_only=True),
+    **{
+        f"{q}-on-2k-size-{n}": Call(32, q, 2048, 8, 8, n)
+        for q in (4, 64, 128, 256)
+        for n in (128, 256)
+    },
     **{f"size-{n}": replace(_MIDDLING, size=n) for n in (8, 32, 40, 96, 160, 256, 384)},
     **{f"group-{n}": Call(4, 2048, 2048, 24, 24 // n, 128, causal=True) for n in (1, 3, 24)},
     **{f"bias-{x}": replace(_MIDDLING, bias=x) for x in ("bk", "qk", "hqk", "bqk", "bhqk")},

@@ -76,6 +76,17 @@ Call read_gpu_call(Arguments& arguments, int largest_size) {
   return call;
 }
 
+// Hopper's forward needs no plan if every query sees every key.
+Call read_call_if_planned(Arguments& arguments, int largest_size) {
+  if (arguments.has("q_spans") || arguments.has("mask")) {
+    return read_gpu_call(arguments, largest_size);
+  }
+  Call call = read_unplanned_call(arguments);
+  require_16_bits(call);
+  read_options(arguments, call, largest_size);
+  return call;
+}
+
 Call read_small_call(Arguments& arguments, int largest_size) {
   Call call = read_unplanned_call(arguments);
   read_options(arguments, call, largest_size);
@@ -158,10 +169,11 @@ template <const Family& kFamily, Call kRead(Arguments&, int) = read_gpu_call>
 void run_forward(Arguments& arguments, Stream stream) {
   const Call call = kRead(arguments, kFamily.largest_size);
   ForwardArrays arrays = read_forward_arrays(arguments, call);
-  const int batch = call.shape.batch;
   if (arrays.shifts) arrays.shifted_rows = read_shifted_rows(arguments, call);
   void* workspace = arguments.finish(kFamily.forward_bytes(demand_of(call)));
-  if (arrays.shifts) stream.clear(arrays.shifted_rows, batch * sizeof(int));
+  if (arrays.shifts && !kFamily.clears_shifted_rows) {
+    stream.clear(arrays.shifted_rows, call.shape.batch * sizeof(int));
+  }
   kFamily.forward(call, arrays, workspace, stream);
   if (call.plan.apart.counts) strays::forward(call, arrays, stream);
 }
@@ -254,7 +266,8 @@ std::vector<Target> targets() {
                                                     kSmall.backward_bytes),
 #ifdef LEVATTN_HOPPER
       target<run_plan>("levattn_hopper_plan", plan_workspace_bytes),
-      target<run_forward<kHopper>>("levattn_hopper_forward", kHopper.forward_bytes),
+      target<run_forward<kHopper, read_call_if_planned>>("levattn_hopper_forward",
+                                                         kHopper.forward_bytes),
       target<run_backward<kHopper>>("levattn_hopper_backward", kHopper.backward_bytes),
       target<run_score_sums>("levattn_hopper_score_sums", score_sums_bytes),
       target<run_paged<hopper::paged_attention>>("levattn_hopper_paged", paged::workspace_bytes),

@@ -58,7 +58,8 @@ target_sources(_native PRIVATE "${here}/handlers.cc" ${ampere})
 if("90a" IN_LIST architectures)
   set(hopper "${here}/hopper/forward/launch.cu" "${here}/hopper/backward/fused/launch.cu"
              "${here}/hopper/backward/split/launch.cu" "${here}/paged/hopper_prefill.cu"
-             "${here}/hopper/backward/tiny.cu" "${here}/hopper/ptx/tensor_map.cu")
+             "${here}/hopper/backward/tiny.cu" "${here}/hopper/backward/one_tile.cu"
+             "${here}/hopper/ptx/tensor_map.cu")
   set_source_files_properties(${hopper} PROPERTIES COMPILE_OPTIONS
                                                    "-gencode=arch=compute_90a,code=sm_90a")
   target_sources(_native PRIVATE "${here}/hopper/backward/launch.cc" ${hopper})

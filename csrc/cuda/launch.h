@@ -38,6 +38,7 @@ struct Family {
   int largest_size = kMaxHeadSize;
   // Whether `backward` can fill `BackwardArrays::bias_sums` and `d_bias`.
   bool (*sums_bias)(const Shape&) = [](const Shape&) { return false; };
+  bool clears_shifted_rows = false;  // or else the caller of `forward` does
 };
 
 namespace hopper {
@@ -71,8 +72,13 @@ namespace paged {
 WorkspaceBytes workspace_bytes;
 }  // namespace paged
 
-inline constexpr Family kHopper{hopper::forward_bytes, hopper::forward,  hopper::backward_bytes,
-                                hopper::backward,      2 * kMaxHeadSize, hopper::sums_bias};
+inline constexpr Family kHopper{hopper::forward_bytes,
+                                hopper::forward,
+                                hopper::backward_bytes,
+                                hopper::backward,
+                                2 * kMaxHeadSize,
+                                hopper::sums_bias,
+                                true};
 // For every GPU from sm_80 on.
 inline constexpr Family kAmpere{ampere::forward_bytes, ampere::forward, ampere::backward_bytes,
                                 ampere::backward};

@@ -155,9 +155,11 @@ def test_huge_logits_leave_the_gradients_right(backend, size, dtype):
             assert all(np.isfinite(x.astype("f4")).all() for x in got.values())
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(2, 1100), (70, 1100), (40, 40)])
-def test_huge_logits_on_few_queries_weigh_all_keys_alike(backend, queries, keys):
-    call, d_out = case(length=queries, kv_length=keys, kv_heads=4, causal=False).draw()
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(2, 1100, 64), (70, 1100, 64), (40, 40, 64), (40, 1100, 256)]
+)
+def test_huge_logits_on_few_queries_weigh_all_keys_alike(backend, queries, keys, size):
+    call, d_out = case(length=queries, kv_length=keys, kv_heads=4, size=size, causal=False).draw()
     run = both_passes(backend, call)
     for element in (2.0**14, -(2.0**17)):
         equal = {"q": abs(element), "k": element}
@@ -214,6 +216,7 @@ CACHES = {
     "offset": {"causal_offset": _IN_USE[:, 0] - 70},
     "ranges": {"causal": False, "key_ranges": (None, _IN_USE)},
     "ranges-256": {"causal": False, "key_ranges": (None, _IN_USE), "size": 256},
+    "one-tile": {"causal_offset": _IN_USE[:, 0] - 60, "length": 60, "kv_heads": 4, "size": 256},
     "mask": {"causal": False, "mask": (np.arange(450) < _IN_USE)[:, None, None]},
     "capped": {"causal_offset": _IN_USE[:, 0] - 70, "soft_cap": 5.0, "size": 128},
     "float32": {"causal_offset": _IN_USE[:, 0] - 70, "dtype": "float32", "precision": "default"},
@@ -223,7 +226,7 @@ CACHES = {
 
 @pytest.mark.parametrize("name", CACHES)
 def test_unused_slots_of_a_cache_may_hold_nan(backend, name):
-    call, d_out = case(batch=3, length=70, kv_length=450, **CACHES[name]).draw()
+    call, d_out = case(**{"batch": 3, "length": 70, "kv_length": 450} | CACHES[name]).draw()
     if not declines(backend, call):
         unused = (np.arange(450) >= _IN_USE)[:, :, None, None]
         soiled = {n: np.where(unused, np.nan, call[n]).astype(call[n].dtype) for n in "kv"}

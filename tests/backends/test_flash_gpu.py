@@ -68,6 +68,20 @@ LARGE = {
         size=128,
         segment_ids=np.where(np.roll(_IDS, -9, 1) == _IDS, _IDS, -1),
     ),
+    # Enough stats that Hopper computes them beside the backward kernel, as in the two "many" cases.
+    "late-stats-128": case(batch=2, length=5000, heads=36, kv_heads=9, size=128, window=200),
+    "late-stats-mask": case(
+        batch=9, length=1100, heads=32, kv_heads=8, mask=patches(9, 1, 1100, 1100, size=300)
+    ),
+    "one-wave-128": case(batch=1, length=1100, heads=14, kv_heads=7, size=128, causal=False),
+    "one-wave-64": case(batch=2, length=2900, kv_length=1400, heads=6, kv_heads=6, causal=False),
+    "few-waves-unmasked": case(batch=5, length=700, heads=12, kv_heads=12, causal=False),
+    "one-tile-128": case(
+        batch=9, length=100, kv_length=3000, heads=8, kv_heads=8, size=128, causal=False
+    ),
+    "one-tile-256": case(
+        batch=3, length=50, kv_length=9000, heads=5, kv_heads=5, size=256, causal=False
+    ),
     "tiny-grouped": case(batch=2, length=500, heads=12, kv_heads=2, size=128),
     "long-row-of-two-ids": case(
         batch=1, length=33000, heads=2, kv_heads=1, segment_ids=documents(1, 33000, 150) % 2

@@ -1,7 +1,7 @@
 """The fused backward kernel's schedule, run on the host.
 
 A block waits for the shares of a sum that rank below its own. That cannot deadlock if they all
-exist and belong to items that left the queue earlier.
+exist, and belong to items that left the queue earlier or to earlier steps of those that run now.
 """
 
 import ctypes
@@ -14,8 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-FIELDS = ("item", "sum", "rank", "first", "last", "batch", "head", "key_tile", "query_tile")
+PLACE = ("batch", "head", "key_tile", "query_tile")
+FIELDS = ("item", "sum", "rank", "first", "last", *PLACE, "step")
 NONE, OF_KEYS, ALL = range(3)
+ONE_WAVE = 0
+"""In place of a number of blocks."""
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +52,8 @@ def rising_visits(draw):
     begins = np.sort(random.integers(0, query_tiles + 1, (batch, key_tiles)))
     begins[:, 0] = 0
     ends = np.minimum(begins + random.integers(0, reach + 1, begins.shape), query_tiles)
+    if draw(st.booleans()):  # the first row hides nothing
+        begins[0], ends[0] = 0, query_tiles
     return query_tiles, np.stack([begins, np.maximum.accumulate(ends, 1)], -1).astype(np.int32)
 
 
@@ -57,20 +62,20 @@ def rising_visits(draw):
     drawn=rising_visits(),
     kv_heads=st.integers(1, 5),
     group=st.sampled_from([1, 2, 3, 4, 6, 7, 8]),
-    blocks=st.sampled_from([1, 7, 114, 132]),
+    blocks=st.sampled_from([ONE_WAVE, 1, 7, 114, 132]),
     keeps_sums=st.sampled_from([NONE, OF_KEYS, ALL]),
 )
-def test_all_work_is_done_once_and_waits_only_for_earlier_items(
+def test_all_work_is_done_once_and_waits_only_for_earlier_work(
     list_shares, drawn, kv_heads, group, blocks, keeps_sums
 ):
     query_tiles, wanted = drawn
     (batch, key_tiles, _), heads, visits = wanted.shape, kv_heads * group, wanted.copy()
     table = list_shares(visits, query_tiles, heads, kv_heads, blocks, keeps_sums)
-    shares = dict(zip(FIELDS, table[np.argsort(table[:, 1], kind="stable")].T, strict=True))
+    shares = dict(zip(FIELDS, table[np.lexsort((table[:, 2], table[:, 1]))].T, strict=True))
 
     steps = shares["query_tile"] >= 0
     done = np.zeros((batch, heads, key_tiles, query_tiles), int)
-    np.add.at(done, tuple(shares[name][steps] for name in FIELDS[5:]), 1)
+    np.add.at(done, tuple(shares[name][steps] for name in PLACE), 1)
     tiles = np.arange(query_tiles)
     assert (done == ((visits[..., :1] <= tiles) & (tiles < visits[..., 1:]))[:, None]).all()
     assert (visits[..., 1] >= wanted[..., 1]).all()
@@ -81,7 +86,12 @@ def test_all_work_is_done_once_and_waits_only_for_earlier_items(
     )
     place = np.arange(len(table)) - np.repeat(starts, sizes)
     assert (shares["rank"] == np.repeat(shares["rank"][starts], sizes) + place).all()
-    assert (np.diff(shares["item"])[place[1:] > 0] > 0).all()
+    hides_nothing = (visits == [0, query_tiles]).all((1, 2))[shares["batch"]]
+    may_rotate = blocks == ONE_WAVE and keeps_sums != ALL and key_tiles <= min(query_tiles, 32)
+    rotates = may_rotate & hides_nothing & steps
+    order = np.where(rotates, shares["step"], shares["item"])
+    assert (np.diff(order)[place[1:] > 0] > 0).all()
+    assert (np.abs(np.diff(shares["item"]))[(place[1:] > 0) & rotates[1:]] < key_tiles).all()
     assert (shares["first"] == (place == 0)).all()
     kept = keeps_sums >= np.where(steps, ALL, OF_KEYS)
     assert (shares["last"] == ((place == np.repeat(sizes, sizes) - 1) & ~kept)).all()

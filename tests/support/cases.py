@@ -415,6 +415,19 @@ CASES = {
         )
         for size, dtype in ((64, "bfloat16"), (104, "float32"))
     },
+    "few-queries-256": case(
+        **{"length": 50, "kv_length": 2100, "kv_heads": 4, "size": 256, "return_lse": True},
+        **{"causal_offset": _CACHED * 3, "window": 900, "sinks": SINKS},
+    ),
+    "few-queries-96": case(
+        **{"length": 111, "kv_length": 2100, "kv_heads": 4, "size": 96, "return_lse": True},
+        **{"causal_offset": _CACHED * 3, "window": 900, "sinks": SINKS},
+    ),
+    "few-queries-192-strays": case(
+        **{"length": 64, "kv_length": 1090, "kv_heads": 4, "size": 192, "value_size": 136},
+        **{"causal": False, "dtype": "float16"},
+        segment_ids=tuple(np.tile(np.arange(n, dtype="i4") // 20 % 3, (2, 1)) for n in (64, 1090)),
+    ),
     "few-keys": case(length=1100, kv_length=13, size=128, causal=False, sinks=SINKS),
     **{
         f"few-keys-everything-{dtype}": case(

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) merge_parts(const __grid_constant__ 
 void KeyParts::merge(const Call& call, const ForwardArrays& whole, Stream stream) const {
   if (bits == 0) return;
   const Shape& s = call.shape;
-  const int lane_bits = std::clamp(bits - 2, 0, 5);
+  const int lane_bits = std::clamp(bits - 1, 0, 5);
   const int64_t jobs = int64_t{s.batch} * s.q_len * s.heads * (s.value_size / kColumns);
   const auto kernel = call.dtype == Dtype::kFloat32   ? merge_parts<float>
                       : call.dtype == Dtype::kFloat16 ? merge_parts<__half>

@@ -7,48 +7,57 @@
 
 namespace levattn::cuda {
 
-// sum(out * d_out) for a quad's two rows, which start at these elements.
-template <class T, int kSize>
-LEVATTN_INLINE void sum_deltas(const BackwardArrays& arrays, const int64_t (&start)[2], int size,
+// sum(out * d_out) over `kSize` columns of a quad's two rows. `d_out(r, column, element)` gives
+// eight values.
+template <class T, int kSize, class DOut>
+LEVATTN_INLINE void sum_deltas(const Shape& shape, const BackwardArrays& arrays,
+                               const Origin (&at)[2], int first_column, DOut d_out,
                                float (&sum)[2]) {
-  const auto add_products = [&]<class Element>(const Element* outputs) {
-    LEVATTN_UNROLLED(i, kSize / 32) LEVATTN_UNROLLED(r, 2) {
+  const int size = shape.value_size;
+  LEVATTN_UNROLLED(r, 2) {
+    const int64_t query = int64_t{at[r].batch} * shape.q_len + min(at[r].position, shape.q_len - 1);
+    const int64_t start = (query * shape.heads + at[r].head) * size;
+    sum[r] = 0.f;
+    LEVATTN_UNROLLED(i, kSize / 32) {
       // Past the last column, read it again: unconditional loads can all be in flight at once.
       const int column = 32 * i + lane_index() % 4 * 8;
-      const int64_t at = start[r] + min(column, size - 8);
-      const float part = dot<Element, T>(
-          __ldcs(reinterpret_cast<const uint4*>(outputs + at)),
-          __ldg(reinterpret_cast<const uint4*>(static_cast<const T*>(arrays.d_out) + at)));
-      sum[r] += column < size ? part : 0.f;
+      const int64_t element = start + min(first_column + column, size - 8);
+      const float part = OutputPiece::load(arrays, element).dot_with<T>(d_out(r, column, element));
+      sum[r] += first_column + column < size ? part : 0.f;
     }
-  };
-  sum[0] = sum[1] = 0.f;
-  if (arrays.out_rest) add_products(static_cast<const __nv_bfloat16*>(arrays.out_rest));
-  add_products(static_cast<const T*>(arrays.out));
+  }
   LEVATTN_UNROLLED(r, 2) sum[r] = quad_sum(sum[r]);
 }
 
-// For a thread's two rows.
-template <class T, int kSize>
-LEVATTN_INLINE RowStats compute_stats(const Shape& shape, const BackwardArrays& arrays,
-                                      const Origin (&at)[2]) {
+// For a thread's two rows. `sum_up(deltas)` leaves their sum(out * d_out).
+template <class SumUp>
+LEVATTN_INLINE RowStats stats_from(const Shape& shape, const BackwardArrays& arrays,
+                                   const Origin (&at)[2], SumUp sum_up) {
   RowStats stats;
-  int64_t start[2];
   float d_lse[2];
   LEVATTN_UNROLLED(r, 2) {
-    const int64_t batch = at[r].batch;
-    const int query = min(at[r].position, shape.q_len - 1);
-    const int64_t index = (batch * shape.heads + at[r].head) * shape.q_len + query;
-    start[r] = ((batch * shape.q_len + query) * shape.heads + at[r].head) * shape.value_size;
+    const int64_t head = int64_t{at[r].batch} * shape.heads + at[r].head;
+    const int64_t index = head * shape.q_len + min(at[r].position, shape.q_len - 1);
     stats.lse_of[r] = __ldg(arrays.log_sums + index);
     d_lse[r] = arrays.d_lse ? __ldg(arrays.d_lse + index) : 0.f;
   }
-  sum_deltas<T, kSize>(arrays, start, shape.value_size, stats.delta_of);
+  sum_up(stats.delta_of);
   LEVATTN_UNROLLED(r, 2) {
     stats.delta_of[r] -= d_lse[r];
     if (at[r].position >= shape.q_len) stats.lse_of[r] = INFINITY, stats.delta_of[r] = 0.f;
   }
   return stats;
+}
+
+template <class T, int kSize>
+LEVATTN_INLINE RowStats compute_stats(const Shape& shape, const BackwardArrays& arrays,
+                                      const Origin (&at)[2]) {
+  const auto d_out = [&](int, int, int64_t element) {
+    return __ldg(piece_at(arrays.d_out, element));
+  };
+  return stats_from(shape, arrays, at, [&](float (&deltas)[2]) {
+    sum_deltas<T, kSize>(shape, arrays, at, 0, d_out, deltas);
+  });
 }
 
 // For the warp's 16 queries from `at` on.

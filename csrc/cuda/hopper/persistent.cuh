@@ -48,11 +48,12 @@ LEVATTN_INLINE Shared& initialised_shared_memory() {
 struct Queue {
   static constexpr int kGuestShare = 4;  // one SM in four, as NCCL takes up to 32
 
-  int* next;      // null if each block has just the item of its own number
+  int* next;      // null if all items are dealt
   int blocks;     // that run at once
   int residents;  // the first blocks, which stay
   int guests;
-  bool paired;  // then the three counts are of pairs
+  bool paired;    // then the three counts are of pairs
+  int dealt = 0;  // waves of items that go to the blocks in order, without the counter
 
   static Queue of(int* next, int items, const Call& call, bool paired = false) {
     const int blocks = std::min(items, multiprocessor_count() >> paired);
@@ -63,20 +64,28 @@ struct Queue {
             paired};
   }
 
-  // For items that never wait for each other. If there is a block for each, they need no counter.
-  static Queue of_independent(int* next, int items, const Call& call, bool paired) {
+  // For items that never wait for each other. Dealing saves round trips, which show only in a short
+  // call. In a long one a block that starts late would hold its items up.
+  static Queue of_independent(int* next, int items, bool are_equal, const Call& call, bool paired) {
+    constexpr int kMostKeys = 8192;  // that a block of a short call streams
     Queue queue = of(next, items, call, paired);
-    if (queue.blocks == items) queue.next = nullptr;
+    const int waves = ceil_div(items, queue.blocks);
+    const bool is_short = int64_t{waves} * call.shape.kv_len <= kMostKeys;
+    if (waves == 1 || (is_short && !queue.guests)) queue.deal(are_equal ? waves : 1, items);
     return queue;
   }
 
-  // The next item's number, for one thread. `at` is where the block will put it. A block's first
-  // item comes from the queue too, since the block may start late.
+  void deal(int waves, int items) {
+    dealt = waves;
+    if (waves * blocks >= items) next = nullptr;
+  }
+
+  // The next item's number, for one thread. `at` is where the block will put it.
   template <class Cursor>
   LEVATTN_INLINE int claim_alone(Cursor at) const {
-    const bool is_first = at.slot() == 0 && at.lap() == 0;
-    if (!next) return is_first ? blockIdx.x >> paired : INT_MAX;
-    return !is_first && blockIdx.x >= residents << paired ? INT_MAX : atomicAdd(next, 1);
+    if (at.count() < dealt) return at.count() * blocks + (blockIdx.x >> paired);
+    if (!next || (at.count() > 0 && blockIdx.x >= residents << paired)) return INT_MAX;
+    return dealt * blocks + atomicAdd(next, 1);
   }
 
   // For a whole warp, after `earlier` claims.

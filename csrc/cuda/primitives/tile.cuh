@@ -33,6 +33,12 @@ struct alignas(1024) Tile {
     return reinterpret_cast<const Tile<kRows, kWidth>*>(bytes)[index];
   }
 
+  // Eight values, from a column that is a multiple of 8.
+  LEVATTN_INLINE uint4 piece(int row, int column) const {
+    const int start = column / kPanelColumns * kPanelBytes + row * kPanelRowBytes;
+    return reinterpret_cast<const uint4*>(bytes + start)[(column / 8 ^ row) % 8];
+  }
+
   // As wgmma takes it.
   LEVATTN_INLINE uint32_t offset(int panel = 0, int row = 0) const { return address(panel, row); }
 

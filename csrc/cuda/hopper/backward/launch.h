@@ -1,4 +1,4 @@
-// The three designs of the backward pass.
+// The four designs of the backward pass.
 #pragma once
 
 #include "cuda/launch.h"
@@ -27,5 +27,12 @@ bool takes(const Call& call);
 WorkspaceBytes workspace_bytes;
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream);
 }  // namespace tiny
+
+// For queries that fit in one tile. It streams the keys once, and has a fixed order too.
+namespace one_tile {
+bool takes(const Call& call, const Demand& demand);
+WorkspaceBytes workspace_bytes;
+void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream);
+}  // namespace one_tile
 
 }  // namespace levattn::cuda::hopper

@@ -207,9 +207,10 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kSize == 64 ? 3 : 2)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kStatsThreads) prepare(const __grid_constant__ QueryStats stats) {
+__global__ void __launch_bounds__(kStatsThreads, kStatsBlocks)
+    prepare(const __grid_constant__ QueryStats stats) {
   let_next_kernel_start();
-  stats.fill<T>(blockIdx.x);
+  stats.fill_backwards<T>(blockIdx.x, gridDim.x);
 }
 
 // Blocks divide a group's heads if one alone would take many steps.
@@ -268,7 +269,7 @@ void backward(const Call& call, const BackwardArrays& arrays, void* workspace, S
   const int blocks = all_blocks(s);
   const QueryStats stats(s, arrays);
   with_element<Level::kPlain>(call, [&]<class Variant>(Variant) {
-    stream.launch(prepare<typename Variant::T>, {stats.blocks(), kStatsThreads}, stats);
+    stream.launch(prepare<typename Variant::T>, {QueryStats::count(s), kStatsThreads}, stats);
     with_size(s, [&](auto size) {
       const Grid grid{.blocks = blocks,
                       .threads = kWarpgroupThreads,

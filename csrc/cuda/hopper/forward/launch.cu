@@ -29,8 +29,16 @@ __global__ void __launch_bounds__(block_threads(Tiles::kWarpgroups), 1)
     }
   } else {
     become_computer<Tiles::kWarpgroups>();
+    await_previous_kernel();  // which clears `shifted_rows`
     Compute<Tiles, Variant>(params, shared, warp - kMoverWarps).run();
   }
+}
+
+// Unlike a memset, it lets the main kernel start beside it.
+static __global__ void clear_flags(int* queue, int* shifted_rows, int rows) {
+  let_next_kernel_start();
+  *queue = 0;
+  for (int row = threadIdx.x; row < rows; row += blockDim.x) shifted_rows[row] = 0;
 }
 
 // The general kernels take longest to compile, so they have fewer tilings.
@@ -96,12 +104,16 @@ void launch(const Call& call, const ForwardArrays& whole, const Workspace& work,
                       .part_bits = work.parts.bits,
                       .order = order,
                       .queue = Queue::of_independent(work.queue, order.count() << work.parts.bits,
-                                                     call, Tiles::kPaired),
+                                                     !call.plan.rows, call, Tiles::kPaired),
                       .lists = work.lists};
-  if (params.queue.next) stream.clear(work.queue, sizeof(int));
   fill_tile_lists(call, work.lists, stream);
+  const bool clears = params.queue.next || whole.shifts;
+  if (clears) {
+    stream.launch(clear_flags, {1, 256}, work.queue, whole.shifted_rows,
+                  whole.shifts ? s.batch : 0);
+  }
   launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, Tiles::kWarpgroups, params.queue, params,
-                                   stream);
+                                   stream, clears);
   work.parts.merge(call, whole, stream);
 }
 

@@ -19,12 +19,15 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
   const Origin at{own_set / sets_per_row * sharers + head_set % sharers,
                   (p.order.tiles - 1 - rank) * positions, own_set % sets_per_row << p.head_bits};
 
-  const RowPlan row = p.call.plan.rows[at.batch];
+  const bool is_planned = p.call.plan.rows;
+  const RowPlan row = is_planned ? p.call.plan.rows[at.batch] : RowPlan{.key_end = shape.kv_len};
   const Span* all = p.call.plan.q_spans + int64_t{at.batch} * shape.q_len;
-  const Hull keys = gather_spans(all, shape.q_len, at.position, positions, spans);
+  const Hull keys = is_planned ? gather_spans(all, shape.q_len, at.position, positions, spans)
+                               : Hull{0, shape.kv_len};
   // Rows past the end are never stored. Left empty, they would make their warps mask every tile.
 #pragma unroll 1
   for (int i = lane_index(); i < positions; i += 32) {
+    if (!is_planned) spans[i] = {0, shape.kv_len};
     if (at.position + i >= shape.q_len) spans[i] = {INT_MIN / 2, INT_MAX / 2};
   }
   const int step = Variant::kGeneral && p.call.query_lines.data ? kLineStep : 1;
@@ -34,7 +37,7 @@ LEVATTN_INLINE Item describe_item(const Params& p, int index, Span* spans) {
   const Walk walk =
       whole.before(row.key_end, shape.kv_len, Tiles::kKeys).part(part, p.part_bits, Tiles::kKeys);
   return {{at.batch << p.part_bits | part, at.position, at.head},
-          any_stray<true>(p.call, at.batch, at.position, positions),
+          row.scattered && any_stray<true>(p.call, at.batch, at.position, positions),
           walk.or_before_row(Tiles::kKeys)};
 }
 
@@ -46,6 +49,7 @@ LEVATTN_INLINE void schedule_and_load_queries(const Params& p, Shared<Tiles>& sh
   Cursor<Tiles::kQSlots> q_at;
   for (;; item_at.advance(), q_at.advance()) {
     Barrier& described = shared.item_ring.claim(item_at);
+    if (item_at.count() == p.queue.dealt) await_previous_kernel();  // which clears the queue
     const Item item =
         describe(p.queue.claim(item_at.count(), shared.mailbox), shared.spans[item_at.slot()]);
     const bool done = item.keys.count == 0;

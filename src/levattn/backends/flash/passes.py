@@ -13,7 +13,7 @@ from levattn.backends import remainder
 from levattn.backends.contract import Saved
 from levattn.backends.flash import bias as biases
 from levattn.backends.flash import float32, plan, small, targets
-from levattn.backends.flash.families import Family
+from levattn.backends.flash.families import HOPPER, Family
 from levattn.backends.flash.targets import Arrays, Struct
 from levattn.backends.powers import times_power
 from levattn.machines import native
@@ -42,7 +42,7 @@ class Call:
     def __init__(self, family: Family, problem: Problem, operands: Operands) -> None:
         self.problem, self.family, self.operands = problem, family, operands
         self.plan = plan.make(family, problem, operands)
-        """XLA drops it if only the small kernels run."""
+        """XLA drops it if no kernel reads it."""
 
     def seen_operands(self, step: str = "forward") -> Operands:
         """The kernels themselves keep clear of the keys past the spans, but a scale would not."""
@@ -60,16 +60,22 @@ class Call:
         inputs = {name: getattr(operands, name) for name in "qkv"}
         if scales is not None:
             inputs = scales.narrow_inputs(self.problem, operands)
-        spans = small.spans(self.problem, operands)
         return {
             **inputs,
-            **(spans if step.startswith("small_") else self.plan),
+            **self._visible(step),
             **self._bias(step, inputs["q"].dtype),
             "mask": operands.mask,
             "slopes": self.for_each_example(operands.slopes),
             "diagonals": operands.diagonals,
             "dropout_seeds": operands.dropout_seeds,
         }
+
+    def _visible(self, step: str) -> Arrays:
+        p = self.problem
+        spans = small.spans(p, self.operands)
+        sees_all = not (spans or p.packed or p.has_mask)
+        needs_no_plan = sees_all and step == "forward" and self.family is HOPPER
+        return spans if step.startswith("small_") or needs_no_plan else self.plan
 
     def _bias(self, step: str, dtype: jnp.dtype) -> Arrays:
         if (bias := self.operands.bias) is None:

@@ -19,6 +19,8 @@ class Compute {
   using Dq = Fragment<kPanelColumns>;
   // With 128 queries a step, a bias fits only into the registers that dp will take.
   static constexpr bool kLateDp = Variant::kGeneral && Tiles::kQueries == 128;
+  // See `reach_visible_step`. It would make the loops of the other kernels spill.
+  static constexpr bool kSitsOut = !Variant::kExtras;
 
  public:
   LEVATTN_INLINE Compute(const Params& params, Memory& shared, int warp)
@@ -29,14 +31,15 @@ class Compute {
       shared_.item_ring.wait(item_at_);
       if (uniform(item().heads) == 0) return;
       steps_left_ = uniform(item().steps());
+      if (kSitsOut || steps_left_ == 0) dk_.clear(), dv_.clear();
       if (steps_left_ > 0) {
         open_item();
-#pragma unroll 1
-        while (steps_left_ > 0) next_step();
+        if constexpr (kSitsOut) {
+          while (reach_visible_step()) take_visible_steps();
+        } else {
+          take_visible_steps();
+        }
         close_item();
-      } else {
-        dk_.clear();
-        dv_.clear();
       }
       deliver_keys();
       shared_.item_ring.release(item_at_);
@@ -53,14 +56,37 @@ class Compute {
                       shared_.k[kv_at_.slot()], shared_.v[kv_at_.slot()]);
     await_queries();
     turns_.take();
+  }
+
+  // Sits out the steps that see none of this warpgroup's keys, as at a diagonal or past the end of
+  // a document. It still has its part of their dq.
+  LEVATTN_INLINE bool reach_visible_step() {
+#pragma unroll 1
+    while (steps_left_ > 0) {
+      await_queries();
+      const StepNote& step = shared_.steps[q_at_.slot()];
+      if (uniform(step.sight[warp_ / 4]) & StepNote::kSees) return true;
+      next_dq_share_ = step.share;
+      turns_.pass();
+      count_step();
+      ds_ = {};
+      sum_products<false>([] {});
+    }
+    return false;
+  }
+
+  // With the branch at any other point of a step, the loop spills.
+  LEVATTN_INLINE void take_visible_steps() {
     differentiate();
-    dk_.clear();
-    dv_.clear();
+    if (!kSitsOut) dk_.clear(), dv_.clear();
+#pragma unroll 1
+    while (kSitsOut ? sees_next_ : steps_left_ > 0) next_step();
+    sum_products<true>([] {});
   }
 
   LEVATTN_INLINE void next_step() {
     bool loaded;
-    sum_products([&] {
+    sum_products<true>([&] {
       loaded = shared_.q_ring.has(q_at_.next()) & shared_.d_out_ring.has(d_out_at_.next());
     });
     if (!loaded) [[unlikely]] {
@@ -70,7 +96,6 @@ class Compute {
   }
 
   LEVATTN_INLINE void close_item() {
-    sum_products([] {});
     turns_.pass();
     if (leads()) {
       turns_.take();
@@ -94,7 +119,7 @@ class Compute {
   // Takes the turn and keeps it. In an item's first step the leader has no dq yet. It computes one
   // from whatever is there and drops it, because a branch around a product makes ptxas serialise
   // all of them.
-  template <class Meanwhile>
+  template <bool kVisible, class Meanwhile>
   LEVATTN_INLINE void sum_products(Meanwhile meanwhile) {
     if (!leads()) {
       dq_share_ = next_dq_share_;
@@ -105,9 +130,11 @@ class Compute {
     Dq dq;
     issue_dq(dq);
     const bool buffer_free = shared_.share_ready[share_at_.slot()].passed(share_at_.lap());
-    issue_weighted_sum(dv_, weights_, shared_.d_out[d_out_at_.slot()]);
-    issue_weighted_sum(dk_, ds_, shared_.q[q_at_.slot()]);
-    await_products<2>(dq);
+    if constexpr (kVisible) {
+      issue_weighted_sum(dv_, weights_, shared_.d_out[d_out_at_.slot()]);
+      issue_weighted_sum(dk_, ds_, shared_.q[q_at_.slot()]);
+    }
+    await_products<kVisible ? 2 : 0>(dq);
     if (dq_share_.exists()) shared_.ds_read.arrive_as_warp();
     meanwhile();
     // Each branch here delays the tensor cores, so the usual case has its own.
@@ -122,7 +149,7 @@ class Compute {
     if (leads()) write_ds();
     dq_share_ = next_dq_share_;
     // ptxas hands no register on to another product until all have finished.
-    await_products<0>(dv_, weights_, dk_, ds_);
+    if constexpr (kVisible) await_products<0>(dv_, weights_, dk_, ds_);
     shared_.d_out_ring.release(d_out_at_.advance());
     shared_.q_ring.release(q_at_.advance());
   }
@@ -132,14 +159,18 @@ class Compute {
     shared_.d_out_ring.wait(d_out_at_);
   }
 
+  LEVATTN_INLINE void count_step() {
+    if (--steps_left_ == 0) shared_.v_ring.release(kv_at_);
+  }
+
   // Ends the turn, and leaves the weights and ds of the step.
   LEVATTN_INLINE void differentiate() {
     const StepNote& step = shared_.steps[q_at_.slot()];
     next_dq_share_ = step.share;
-    const int first_query = step.first_query;
+    const int first_query = step.first_query, sight = step.sight[warp_ / 4];
     const auto locate = [&] { return KeyPlace::of(item().batch, step.head, key()); };
     const auto gradient = score_gradient<Tiles::kQueries>(
-        logits<Variant>(p_.call, p_.scale, mask_, {first_query, step.partial != 0}, locate),
+        logits<Variant>(p_.call, p_.scale, mask_, {first_query, step.partial}, locate),
         Stats(shared_.stats[q_at_.slot()], mask_.column), p_.query_factors);
 
     Scores s, dp;
@@ -159,7 +190,8 @@ class Compute {
       shared_.q_ring.wait(q_at_);
       await_products<0>(dp);
     });
-    if (--steps_left_ == 0) shared_.v_ring.release(kv_at_);
+    count_step();
+    if (kSitsOut) sees_next_ = uniform(sight) & StepNote::kSeesNext;
     weights_.pack(s.x);
     if (Variant::kGeneral && p_.bias_sums.data) {
       locate().add_to_lines(p_.bias_sums, p_.call.shape, first_query, dp);
@@ -228,6 +260,7 @@ class Compute {
   Cursor<Memory::kShareSlots> share_at_;
 
   int steps_left_;
+  bool sees_next_;
   Share dq_share_, next_dq_share_;
   RowMask mask_;
   PackedFragment<T, Tiles::kQueries> weights_, ds_;

@@ -1,7 +1,6 @@
-#include "cuda/attention/query_stats.cuh"
 #include "cuda/hopper/backward/fused/compute.cuh"
+#include "cuda/hopper/backward/fused/late_stats.cuh"
 #include "cuda/hopper/backward/fused/load.cuh"
-#include "cuda/hopper/backward/fused/visits.cuh"
 #include "cuda/hopper/backward/fused/widen.cuh"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/backward/rare_rows.cuh"
@@ -10,21 +9,6 @@
 
 namespace levattn::cuda::hopper::fused {
 
-// The few blocks that plan come first, so that their latency hides under the rest.
-template <class T>
-__global__ void __launch_bounds__(kStatsThreads)
-    prepare(const __grid_constant__ Call call, const __grid_constant__ Workspace work,
-            int tile_queries, int planners, const __grid_constant__ QueryStats stats) {
-  let_next_kernel_start();
-  if (blockIdx.x >= planners) {
-    stats.fill<T>(blockIdx.x - planners);
-  } else if (work.lists.dense || work.lists.cover(work.rows[blockIdx.x])) {
-    rank_listed_visits(work, blockIdx.x);
-  } else {
-    plan_visits(call, work, tile_queries, blockIdx.x);
-  }
-}
-
 template <class Tiles, class Variant>
 LEVATTN_INLINE void run_block(const Params& params) {
   auto& shared = initialised_shared_memory<Shared<Tiles>>();
@@ -32,7 +16,7 @@ LEVATTN_INLINE void run_block(const Params& params) {
   if (warp < kMoverWarps) {
     become_mover<kWarpgroups>();
     if (warp == 0) {
-      if (elect_one()) Loader<Tiles, Variant>(params, shared).run();
+      Loader<Tiles, Variant>(params, shared).run();
     } else if (warp <= Shared<Tiles>::kShareSlots) {
       if (elect_one()) Sender<Tiles, Variant>(params, shared, warp - 1).run();
     }
@@ -64,7 +48,7 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
 struct Carving {
   Workspace work;
   int sums;
-  size_t cleared_bytes;  // from the queue on, and zero when the kernels begin
+  int counters;  // from the queue on
   size_t bytes;
 };
 
@@ -79,6 +63,8 @@ Carving carve(const Demand& demand, void* memory) {
   work.key_tiles = ceil_div(s.kv_len, kKeys);
   work.first_key_sum = checked_count(batch * s.heads * work.query_tiles);
   work.keeps_key_sums = demand.float_keys;
+  work.late.chunks_in_row = QueryStats::count(s, padded_length(s.q_len));
+  work.late.chunks_in_tile = QueryStats::count(s, Tiles::kQueries);
   const int64_t key_sums = s.heads > s.kv_heads || work.keeps_key_sums
                                ? batch * s.kv_heads * work.key_tiles * Tiles::kKeyShares
                                : 0;
@@ -90,17 +76,49 @@ Carving carve(const Demand& demand, void* memory) {
   const int64_t listed_runs = batch * work.lists.head_sets * work.lists.runs;
   work.ranks = carver.take<int>(listed_runs * work.key_tiles);
   work.visits = carver.take<Span>(batch * work.key_tiles);
+  work.halves = carver.take<Halves>(batch * work.key_tiles);
+  work.totals = carver.take<Totals>(batch);
+  work.visitors = carver.take<uint32_t>(listed_runs * work.visitor_words());
   work.pivots = carver.take<int>(batch * work.key_tiles);
   // With one key tile and no groups, every tile has a single share.
   work.sums = carver.take<ShareBuffer>(work.key_tiles > 1 || key_sums > 0 ? sums : 0);
   const size_t uncleared = carver.bytes();
   work.queue = carver.take<int>(1);
-  work.totals = carver.take<Totals>(1);
   work.counts = carver.take<int>(sums);
-  work.visitors = carver.take<uint32_t>(listed_runs * work.visitor_words());
+  work.late.opening = carver.take<LateStats::Opening>(1);
+  work.late.rounds = carver.take<int>(ceil_div(QueryStats::count(s), LateStats::kChunksInRound));
   carving.bytes = carver.bytes();
-  carving.cleared_bytes = carving.bytes - uncleared;
+  carving.counters = (carving.bytes - uncleared) / sizeof(int);
   return carving;
+}
+
+// One more kernel pays if the stats take long, and if items are left for the SMs that come late.
+int late_stats_blocks(const Shape& shape, int items) {
+  constexpr int kLeastChunks = 2500, kLeastWaves = 4;
+  const int blocks = multiprocessor_count();
+  return QueryStats::count(shape) >= kLeastChunks && items >= kLeastWaves * blocks ? blocks : 0;
+}
+
+template <class Tiles>
+void launch_preparation(const Call& call, const BackwardArrays& arrays, const Carving& carving,
+                        const Queue& queue, Stream stream) {
+  const Shape& s = call.shape;
+  const int late_blocks = carving.work.late.blocks;
+  const Preparation p{
+      .call = call,
+      .work = carving.work,
+      .stats = {s, arrays},
+      .tile_queries = Tiles::kQueries,
+      .planners = s.batch * (call.mask.data ? carving.work.lists.head_sets : 1),
+      .early_chunks = late_blocks ? LateStats::kChunksInRound : QueryStats::count(s),
+      .counters = carving.counters};
+  fill_tile_lists(call, carving.work.lists, stream);
+  with_element<Level::kPlain>(call, [&]<class Variant>(Variant) {
+    stream.launch(prepare<typename Variant::T>, {p.planners + p.early_chunks, kStatsThreads}, p);
+    if (!late_blocks) return;
+    const Grid grid{.blocks = late_blocks, .threads = LateStats::kThreads, .early = true};
+    stream.launch(finish_stats<typename Variant::T>, grid, p, queue.blocks);
+  });
 }
 
 template <class Tiles>
@@ -112,6 +130,10 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
   carving.work.rows = call.plan.rows;
   carving.work.keeps_query_sums = gradients.dq.floats;
   const int most_items = checked_count(int64_t{s.batch} * s.heads * carving.work.key_tiles);
+  Queue queue = Queue::of(carving.work.queue, most_items, call);
+  carving.work.is_one_wave = queue.blocks == most_items && !call.beside_traffic;
+  if (carving.work.is_one_wave) queue.deal(1, most_items);
+  carving.work.late.blocks = late_stats_blocks(s, most_items);
   const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
                       .k = tensor_map(like_k(s, call.k), kKeys),
                       .v = tensor_map(like_v(s, call.v), kKeys),
@@ -126,17 +148,9 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
                       .d_bias = arrays.d_bias,
                       .scale = LogitScale::of(call),
                       .work = carving.work,
-                      .queue = Queue::of(carving.work.queue, most_items, call),
+                      .queue = queue,
                       .deterministic = demand.deterministic};
-  const QueryStats stats(s, arrays);
-
-  stream.clear(carving.work.queue, carving.cleared_bytes);
-  fill_tile_lists(call, carving.work.lists, stream);
-  const int planners = s.batch * (call.mask.data ? carving.work.lists.head_sets : 1);
-  with_element<Level::kPlain>(call, [&]<class Variant>(Variant) {
-    stream.launch(prepare<typename Variant::T>, {planners + stats.blocks(), kStatsThreads}, call,
-                  carving.work, Tiles::kQueries, planners, stats);
-  });
+  launch_preparation<Tiles>(call, arrays, carving, queue, stream);
   with_variant(call, [&]<class Variant>(Variant) {
     launch_persistent<Shared<Tiles>>(kernel<Tiles, Variant>, kWarpgroups, params.queue, params,
                                      stream, true);

@@ -10,6 +10,7 @@
 #include "cuda/hopper/backward/load_stats.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
+#include "cuda/hopper/ptx/counter.cuh"
 
 namespace levattn::cuda::hopper::fused {
 
@@ -57,7 +58,10 @@ struct Params {
 struct alignas(16) StepNote {
   int first_query, head;
   Share share;
-  int partial;
+  bool partial;
+  // Whether a query of this step, and of the item's next, sees any of that warpgroup's keys.
+  uint8_t sight[kWarpgroups];
+  static constexpr int kSees = 1, kSeesNext = 2;
 };
 
 template <class Tiles>
@@ -73,6 +77,7 @@ struct Shared {
   ColumnStats<Tiles::kQueries> stats[Tiles::kQSlots];
   StepNote steps[Tiles::kQSlots];
   Item items[kItemSlots];
+  int known_rounds;               // of `LateStats`, which the loader has seen complete
   int share_places[kShareSlots];  // where the sum in a buffer came from
 
   Ring<kItemSlots> item_ring;

@@ -3,7 +3,8 @@
 //
 // Key heads are counted through the whole batch here. For each, items go out by rising key tile and
 // rising part. An item waits only for items before it in that order, which are already running, so
-// the kernel cannot deadlock. This is plain C++, so that a test can check that without a GPU.
+// the kernel cannot deadlock. `Rotation` is the one exception. This is plain C++, so that a test
+// can check both without a GPU.
 #pragma once
 
 #include <cmath>
@@ -23,11 +24,17 @@ struct Schedule {
   int uncut_tiles;  // the tail's first key tiles, which have as few parts as the bulk
   bool head_by_head;
 
-  static LEVATTN_PORTABLE Schedule of(const Shape& shape, const Workspace& work, int blocks) {
+  // For `Workspace::is_one_wave`. A head's items are neighbours, for `Rotation`.
+  static LEVATTN_PORTABLE Schedule of_one_wave(const Shape& shape) {
+    return {{0, shape.batch * shape.kv_heads, shape.heads / shape.kv_heads, 1}};
+  }
+
+  // `row` stands for all rows.
+  static LEVATTN_PORTABLE Schedule of(const Shape& shape, const Workspace& work, Totals row,
+                                      int blocks) {
     const int group = shape.heads / shape.kv_heads, key_heads = shape.batch * shape.kv_heads;
-    const float tiles = work.totals->tiles;
-    const float mean_steps = tiles * group / (static_cast<float>(shape.batch) * work.key_tiles);
-    const float long_steps = work.totals->squared_tiles / tiles * group;
+    const float mean_steps = row.tiles * group / work.key_tiles;
+    const float long_steps = row.squared_tiles / row.tiles * group;
 
     // The longer items are, the later each starts after its neighbour. Past this length what they
     // share has left L2 by then.
@@ -100,12 +107,18 @@ struct Schedule {
       item.tiles.begin = work.lists.first_tile(list);
       item.tiles.end = item.tiles.begin + work.lists.counts[list];
       item.pivot = head_by_head ? 0 : item.tiles.end;
+      item.halves = {{item.tiles, item.tiles}};
     } else {
       const Span* visits = work.visits + int64_t{item.batch} * key_tiles + n;
       item.tiles = visits[0];
+      item.halves = work.halves[int64_t{item.batch} * key_tiles + n];
       item.pivot = head_by_head ? 0 : work.pivots[int64_t{item.batch} * key_tiles + n];
       item.previous_end = n > 0 ? visits[-1].end : 0;
       item.next_begin = n + 1 < key_tiles ? visits[1].begin : work.query_tiles;
+      const Rotation rotation{work.query_tiles, key_tiles};
+      item.rotates = work.is_one_wave && !work.keeps_query_sums && rotation.fits() &&
+                     visits[-n].end == work.query_tiles && visits[key_tiles - 1 - n].begin == 0;
+      if (item.rotates) item.pivot = rotation.pivot(n);
     }
     // As if one more part of the group, or one more key tile for all queries, came later.
     if (work.keeps_key_sums) ++item.parts;

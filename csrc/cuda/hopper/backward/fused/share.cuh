@@ -59,24 +59,6 @@ LEVATTN_INLINE void discard_sum(const ShareBuffer* sum) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-// If true, this thread's later copies see the shares that were counted.
-LEVATTN_INLINE bool has_count(const int* count, int wanted) {
-  int seen;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
-  if (seen < wanted) return false;
-  asm volatile("fence.proxy.async.global;" ::: "memory");
-  return true;
-}
-
-LEVATTN_INLINE void await_count(const int* count, int wanted) {
-  while (!has_count(count, wanted)) continue;
-}
-
-LEVATTN_INLINE void count_in(int* count, int shares) {
-  asm volatile("fence.proxy.async.global;" ::: "memory");
-  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(count), "r"(shares) : "memory");
-}
-
 template <class Tiles, class Variant>
 class Sender {
   using Memory = Shared<Tiles>;

@@ -52,24 +52,53 @@ LEVATTN_INLINE void place_pivots(const Span* visits, int key_tiles, int* pivots)
   }
 }
 
-LEVATTN_INLINE void add_totals(Totals& all, const Totals& own) {
-  atomicAdd(&all.tiles, own.tiles);
-  atomicAdd(&all.squared_tiles, own.squared_tiles);
+// In a fixed order, as the schedule of a deterministic call depends on it.
+LEVATTN_INLINE Totals sum_over_lanes(Totals own) {
+  LEVATTN_UNROLLED(bit, 5) {
+    own.tiles += __shfl_xor_sync(kAllLanes, own.tiles, 1 << bit);
+    own.squared_tiles += __shfl_xor_sync(kAllLanes, own.squared_tiles, 1 << bit);
+  }
+  return own;
+}
+
+// A whole warp runs this. `visited(n)` counts a key tile's query tiles.
+template <class Visited>
+LEVATTN_INLINE Totals row_totals(int key_tiles, Visited visited) {
+  Totals own{};
+#pragma unroll 4
+  for (int n = lane_index(); n < key_tiles; n += 32) {
+    const float tiles = visited(n);
+    own = {own.tiles + tiles, own.squared_tiles + tiles * tiles};
+  }
+  return sum_over_lanes(own);
+}
+
+// Of up to 32 rows, spread over the batch. A whole warp runs this.
+LEVATTN_INLINE Totals mean_totals(const Shape& shape, const Workspace& work) {
+  const int rows = min(shape.batch, 32), lane = lane_index();
+  const Totals sum =
+      sum_over_lanes(lane < rows ? work.totals[shape.batch / rows * lane] : Totals{});
+  return {__fdividef(sum.tiles, rows), __fdividef(sum.squared_tiles, rows)};
+}
+
+// A whole warp runs this.
+LEVATTN_INLINE Schedule make_schedule(const Shape& shape, const Workspace& work, int blocks) {
+  if (work.is_one_wave) return Schedule::of_one_wave(shape);
+  return Schedule::of(shape, work, mean_totals(shape, work), blocks);
 }
 
 // Each quad of a warp takes a tile of its own. One block reads the whole row, so it needs many
 // loads in flight.
-LEVATTN_INLINE Hull hull_of_tile(const Span* spans, int kv_len, int tile) {
+LEVATTN_INLINE Hull hull_of_half(const Span* spans, int kv_len, int first_key) {
   Hull hull;
-#pragma unroll 16
-  for (int i = 0; i < kKeys; i += 4) {
-    hull.add(spans[min(tile * kKeys + i + lane_index() % 4, kv_len - 1)]);
+  LEVATTN_UNROLLED(i, kWarpgroupRows / 4) {
+    hull.add(spans[min(first_key + 4 * i + lane_index() % 4, kv_len - 1)]);
   }
   LEVATTN_UNROLLED(bit, 2) {
     hull.add({__shfl_xor_sync(kAllLanes, hull.begin, 1 << bit),
               __shfl_xor_sync(kAllLanes, hull.end, 1 << bit)});
   }
-  return hull;
+  return first_key < kv_len ? hull : Hull{};
 }
 
 // A whole block runs this.
@@ -78,9 +107,17 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   const int key_tiles = work.key_tiles, query_tiles = work.query_tiles, kv_len = call.shape.kv_len;
   Span* visits = work.visits + batch * key_tiles;
   for (int n = threadIdx.x / 4; n < ceil_div(key_tiles, 8) * 8; n += blockDim.x / 4) {
-    const Hull hull = hull_of_tile(call.plan.kv_spans + batch * kv_len, kv_len, n);
-    const Span tiles{hull.begin / tile_queries, ceil_div(hull.end, tile_queries)};
-    if (n < key_tiles) visits[n] = hull.empty() ? Span{query_tiles, 0} : tiles;
+    Halves halves;
+    LEVATTN_UNROLLED(half, 2) {
+      const Hull hull = hull_of_half(call.plan.kv_spans + batch * kv_len, kv_len,
+                                     n * kKeys + half * kWarpgroupRows);
+      const Span tiles{hull.begin / tile_queries, ceil_div(hull.end, tile_queries)};
+      halves.tiles[half] = hull.empty() ? Span{query_tiles, 0} : tiles;
+    }
+    if (n >= key_tiles) continue;
+    const auto [low, high] = halves.tiles;
+    visits[n] = {min(low.begin, high.begin), max(low.end, high.end)};
+    work.halves[batch * key_tiles + n] = halves;
   }
   __syncthreads();
   if (warp_index() == 0) raise_ends(visits, key_tiles);
@@ -90,16 +127,16 @@ LEVATTN_INLINE void plan_visits(const Call& call, const Workspace& work, int til
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) visits[n].end = row.end_without_gap(n);
   __syncthreads();
 
-  Totals own{};
+  if (warp_index() == 1) {
+    work.totals[batch] =
+        row_totals(key_tiles, [&](int n) { return visits[n].end - visits[n].begin; });
+  }
   bool any_slides = false;
   int* pivots = work.pivots + batch * key_tiles;
   for (int n = threadIdx.x; n < key_tiles; n += blockDim.x) {
-    const Totals tile = row.totals(n);
-    own = {own.tiles + tile.tiles, own.squared_tiles + tile.squared_tiles};
     any_slides |= n + 1 < key_tiles && Pivots::slides(visits[n], visits[n + 1]);
     pivots[n] = visits[n].end;
   }
-  if (own.tiles) add_totals(*work.totals, own);
   if (__syncthreads_or(any_slides) && warp_index() == 0) place_pivots(visits, key_tiles, pivots);
 }
 
@@ -117,6 +154,11 @@ LEVATTN_INLINE void rank_listed_visits(const Workspace& work, int head_set) {
       }
     }
   };
+  const int64_t own_words = int64_t{lists.runs} * words;
+  for (int64_t i = threadIdx.x; i < own_words; i += blockDim.x) {
+    work.visitors[head_set * own_words + i] = 0;
+  }
+  __syncthreads();
   each_entry([](int n, uint32_t* visitors, int&) { atomicOr(visitors + n / 32, 1u << n % 32); });
   __syncthreads();
   each_entry([&](int n, const uint32_t* visitors, int& ranked) {
@@ -128,11 +170,10 @@ LEVATTN_INLINE void rank_listed_visits(const Workspace& work, int head_set) {
     }
     ranked = 2 * before + (before + 1 == all);
   });
-  if (head_set % lists.head_sets) return;  // a row's first heads stand for the others
-  for (int n = threadIdx.x; n < work.key_tiles; n += blockDim.x) {
-    const unsigned long long tiles = lists.counts[first_list + n];
-    add_totals(*work.totals, {tiles, tiles * tiles});
-  }
+  // A row's first heads stand for the others.
+  if (head_set % lists.head_sets || warp_index() > 0) return;
+  work.totals[head_set / lists.head_sets] =
+      row_totals(work.key_tiles, [&](int n) { return lists.counts[first_list + n]; });
 }
 
 }  // namespace levattn::cuda::hopper::fused

@@ -3,12 +3,18 @@
 #pragma once
 
 #include "cuda/attention/tile_lists.h"
+#include "cuda/hopper/backward/fused/late_stats.h"
 
 namespace levattn::cuda::hopper::fused {
 
-// Sums over all key tiles of the batch.
+// Sums over the key tiles of a batch row.
 struct Totals {
-  unsigned long long tiles, squared_tiles;  // of the query tiles that it visits
+  float tiles, squared_tiles;  // of the query tiles that each visits
+};
+
+// The query tiles that see some key of each half of a key tile.
+struct Halves {
+  Span tiles[2];
 };
 
 // In ranges of up to this many query tiles, neighbours stay closer without a pivot.
@@ -20,9 +26,10 @@ struct Workspace {
   int query_tiles, key_tiles;
   const RowPlan* rows;
   int* queue;
-  Totals* totals;
-  Span* visits;  // [batch, key_tiles]: the query tiles that a key tile visits
-  int* pivots;   // [batch, key_tiles]: see `Pivots`
+  Totals* totals;  // [batch]
+  Span* visits;    // [batch, key_tiles]: the query tiles that a key tile visits
+  Halves* halves;  // [batch, key_tiles]
+  int* pivots;     // [batch, key_tiles]: see `Pivots`
   // Partial sums, and a count for each: see share.cuh. Those of dq are [batch, heads, query_tiles],
   // and from `first_key_sum` on those of dk and dv are [batch, kv_heads, key_tiles, key shares].
   ShareBuffer* sums;
@@ -37,6 +44,9 @@ struct Workspace {
   int* ranks;
   uint32_t* visitors;  // [batch, head sets, runs, visitor_words]: a bit for each key tile
 
+  LateStats late;
+  bool is_one_wave;  // each block has just the item of its own number
+
   LEVATTN_PORTABLE int visitor_words() const { return ceil_div(key_tiles, 32); }
 };
 
@@ -47,14 +57,22 @@ struct Item {
   int heads;  // 0 ends the block's work
   int part, parts;
   bool is_listed;
-  Span tiles;  // if it is listed, their numbers in the lists
+  bool rotates;  // see `Rotation`
+  Span tiles;    // if it is listed, their numbers in the lists
   // The key tile before this one visits the query tiles below `previous_end`, and the one after it
   // those from `next_begin` on.
   int previous_end, next_begin;
   int pivot;    // its steps start below this tile. At 0 they go head by head.
   int key_end;  // of its row
+  Halves halves;
 
   LEVATTN_PORTABLE int steps() const { return (tiles.end - tiles.begin) * heads; }
+  LEVATTN_PORTABLE int stats_round(const Workspace& work) const {
+    return work.late.round_of(batch, is_listed ? work.query_tiles : tiles.end);
+  }
+  LEVATTN_PORTABLE bool sees(int half, int tile) const {
+    return halves.tiles[half].begin <= tile && tile < halves.tiles[half].end;
+  }
 };
 
 struct Step {
@@ -88,6 +106,28 @@ struct Share {
   LEVATTN_PORTABLE bool last() const { return bits & 1; }
 };
 
+// Where all key tiles of a row start at once and visit the same queries, the last of them would
+// trail the others by several steps, and nothing would follow to hide that. So each starts at its
+// own query tile, and a tile's shares are ranked in the order in which they come.
+//
+// An item then waits for later ones too, so a head's items must all run at once.
+struct Rotation {
+  static constexpr int kMostKeyTiles = 32;  // NCCL leaves twice as many SMs
+
+  int query_tiles, key_tiles;
+
+  LEVATTN_PORTABLE bool fits() const {
+    return key_tiles <= kMostKeyTiles && key_tiles <= query_tiles;
+  }
+  LEVATTN_PORTABLE int pivot(int key_tile) const {
+    return (key_tile + 1) * query_tiles / key_tiles;
+  }
+  LEVATTN_PORTABLE int rank(int key_tile, int query_tile) const {
+    const int first = ceil_div((query_tile + 1) * key_tiles, query_tiles) - 1;
+    return key_tile - first + (key_tile < first ? key_tiles : 0);
+  }
+};
+
 // The query tile of a step, and what the item adds to its dq.
 struct Visit {
   int tile, rank;
@@ -96,6 +136,10 @@ struct Visit {
 
   template <int kQueries, bool kMayBeListed = true>
   static LEVATTN_PORTABLE Visit of(const Workspace& work, const Item& item, Step step) {
+    if (item.rotates) {
+      const int rank = Rotation{work.query_tiles, work.key_tiles}.rank(item.key_tile, step.tile);
+      return {step.tile, rank, Share::of(rank == 0, rank == work.key_tiles - 1), true};
+    }
     if (!kMayBeListed || !item.is_listed)
       return {step.tile, item.key_tile, Share::of_queries(item, step.tile), true};
     const TileEntry entry = work.lists.tile(step.tile, kQueries);
@@ -157,12 +201,6 @@ struct RowVisits {
   LEVATTN_PORTABLE int end_without_gap(int n) const {
     const int next = n + 1 < key_tiles ? visits[n + 1].begin : query_tiles;
     return visits[n].end > next ? visits[n].end : next;
-  }
-
-  // What key tile `n` adds to the totals.
-  LEVATTN_PORTABLE Totals totals(int n) const {
-    const unsigned long long tiles = visits[n].end - visits[n].begin;
-    return {tiles, tiles * tiles};
   }
 };
 

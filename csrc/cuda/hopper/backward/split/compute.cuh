@@ -25,7 +25,7 @@ class Compute {
       item_ = shared_.items[item_at.slot()];
       shared_.item_ring.release(item_at);
       steps_left_ = uniform(item_.tiles.count * item_.heads);
-      if (steps_left_ == 0) return for_each_half([&](auto& half) { half.await_taken(step_); });
+      if (steps_left_ == 0) return await_partner();
       start_item();
       take_step<false>();
 #pragma unroll 1
@@ -42,17 +42,41 @@ class Compute {
   LEVATTN_INLINE void start_item() {
     const Call& call = p_.call;
     mask_ = RowMask::read<Pass::kOwnsQueries>(call, item_.own.batch, row());
-    if constexpr (Pass::kOwnsQueries) {
-      row_stats_ =
-          compute_stats<T, (Pass::kValueSize << Pass::kPaired)>(call.shape, p_.arrays, own_rows());
-      store_stats(row_stats_, call.shape, p_.arrays.stats, own_rows(), p_.extent.positions);
-    }
     tile_ = head_ = 0;
-    sum_.clear();
     shared_.own_ring.wait(own_at_);
-    if constexpr (kGradient != Gradient::kDq) {
+    if constexpr (Pass::kOwnsQueries) {
+      make_stats();
+    } else {
       clear_unseen_keys(warp_, uniform(item_.seen_keys), own_operand());
     }
+    sum_.clear();
+  }
+
+  // A block sums its own columns, and takes d_out from shared memory. That leaves little L1 cache,
+  // so few loads can be in flight.
+  LEVATTN_INLINE void make_stats() {
+    const Shape& shape = p_.call.shape;
+    const Origin at[2] = {own_rows().own_row(0), own_rows().own_row(1)};
+    const auto d_out = [&](int r, int column, int64_t) {
+      return shared_.own_values.piece(warp_ * kWarpRows + fragment_row(r), column);
+    };
+    row_stats_ = stats_from(shape, p_.arrays, at, [&](float (&deltas)[2]) {
+      sum_deltas<T, Pass::kValueSize>(shape, p_.arrays, at, Memory::OwnValues::first_column(),
+                                      d_out, deltas);
+      if constexpr (Pass::kPaired) {
+        Scores both{{deltas[0], deltas[1]}};
+        halves<true>().send(both, swaps() - 1);
+        halves<true>().add_to(both, swaps() - 1);
+        deltas[0] = both.x[0], deltas[1] = both.x[1];
+      }
+    });
+    store_stats(row_stats_, shape, p_.arrays.stats, own_rows(), p_.extent.positions);
+    if constexpr (Pass::kPaired) halves<true>().release();
+  }
+
+  // Of `halves<true>`, before this step's. Each item of queries starts with one for its deltas.
+  LEVATTN_INLINE uint32_t swaps() const {
+    return step_ + (Pass::kOwnsQueries ? own_at_.count() + 1 : 0);
   }
 
   template <bool kAfterAnother>
@@ -80,12 +104,12 @@ class Compute {
     const auto gradient = gradient_of_tile();
     await_products<1>(dp);
     release<true>(step_);
-    if constexpr (Pass::kPaired) halves<true>().send(dp, step_);
+    if constexpr (Pass::kPaired) halves<true>().send(dp, swaps());
     await_products<0>(s);
     if (--steps_left_ == 0) shared_.own_ring.release(own_at_);
     if constexpr (Pass::kPaired) {
       halves<false>().send(s, step_);
-      halves<true>().add_to(dp, step_);
+      halves<true>().add_to(dp, swaps());
       halves<false>().add_to(s, step_);
     }
     gradient.compute(s, dp, [] {});
@@ -124,12 +148,17 @@ class Compute {
     return (kValues ? shared_.cotangents : shared_.scores)[warp_];
   }
 
-  // Those that this warp adds up with its partner.
-  template <class Use>
-  LEVATTN_INLINE void for_each_half(Use use) const {
+  LEVATTN_INLINE void release_halves() const {
     if constexpr (Pass::kPaired) {
-      if (kGradient != Gradient::kDv) use(halves<true>());
-      if (kGradient != Gradient::kDk) use(halves<false>());
+      if (kGradient != Gradient::kDv) halves<true>().release();
+      if (kGradient != Gradient::kDk) halves<false>().release();
+    }
+  }
+
+  LEVATTN_INLINE void await_partner() const {
+    if constexpr (Pass::kPaired) {
+      if (kGradient != Gradient::kDv) halves<true>().await_taken(swaps() - Pass::kOwnsQueries);
+      if (kGradient != Gradient::kDk) halves<false>().await_taken(step_);
     }
   }
 
@@ -177,7 +206,7 @@ class Compute {
   LEVATTN_INLINE void issue_sum() {
     issue_weighted_sum(sum_, factors_, shared_.template streamed<kSumsValues>(step_ - 1));
     if constexpr (kSumsValues) shared_.slopes[warp_].give(slopes_);
-    for_each_half([](auto& half) { half.release(); });
+    release_halves();
   }
 
   template <int kPending>

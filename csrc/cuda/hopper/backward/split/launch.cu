@@ -81,16 +81,22 @@ void launch_pass(const Call& call, const BackwardArrays& arrays, const Workspace
                                  (Pass::kOwnsQueries ? 1 : group);
   const Extent extent = Extent::of<Pass>(demand_of(call));
   // Neighbours stream the same tiles at the same time, so only a part of them must stay in L2. A
-  // wider section then starts the last long items earlier.
-  const auto order = SectionOrder::within_cache(
-      int64_t{s.batch} * result.heads / extent.heads, ceil_div(result.length, extent.positions),
-      Pass::kOwnsQueries ? group / extent.heads : 1, streamed_bytes / 4);
+  // wider section then starts the last long items earlier. In too wide a one, few run together.
+  constexpr int kNeighbours = 8;
+  const int sharers = Pass::kOwnsQueries ? group / extent.heads : 1;
+  auto order = SectionOrder::within_cache(int64_t{s.batch} * result.heads / extent.heads,
+                                          ceil_div(result.length, extent.positions), sharers,
+                                          streamed_bytes / 4);
+  order.width = std::min(order.width, sharers * ((kLargeGpu >> Pass::kPaired) / kNeighbours));
   const int part_bits = Pass::kOwnsQueries ? work.part_bits : 0;
   const Params params{.own_qk = tensor_map(own[0], kWarpgroupRows),
                       .own_values = tensor_map(own[1], kWarpgroupRows),
                       .streamed_qk = tensor_map(streamed[0], Pass::kStreamed),
                       .streamed_values = tensor_map(streamed[1], Pass::kStreamed),
                       .out = tensor_map(like_out(s, arrays.out), kWarpgroupRows),
+                      .out_rest = arrays.out_rest
+                                      ? tensor_map(like_out(s, arrays.out_rest), kWarpgroupRows)
+                                      : CUtensorMap{},
                       .call = call,
                       .arrays = arrays,
                       .scale = LogitScale::of(call),

@@ -97,7 +97,7 @@ struct Extent {
 };
 
 struct Params {
-  CUtensorMap own_qk, own_values, streamed_qk, streamed_values, out;
+  CUtensorMap own_qk, own_values, streamed_qk, streamed_values, out, out_rest;
   Call call;
   BackwardArrays arrays;
   LogitScale scale;

@@ -41,6 +41,7 @@ LEVATTN_INLINE void load_own(const Params& p, Shared<Pass>& shared, Origin first
   for (int row = 0; row < Pass::kRows; row += kWarpgroupRows) {
     const Origin at = p.extent.row(first, row);
     if (Pass::kOwnsQueries) prefetch_tile<Values>(p.out, at);  // for the stats
+    if (Pass::kOwnsQueries && p.arrays.out_rest) prefetch_tile<Values>(p.out_rest, at);
     prefetch_tile<Values>(p.own_values, at);
     prefetch_tile<Qk>(p.own_qk, at);
   }
