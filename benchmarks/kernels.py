@@ -22,7 +22,9 @@ import inputs
 import timing
 
 STAGES = {"forward_pass": "forward", "query_stats": "stats", "prepare": "stats"}
+STAGES |= {"finish_stats": "stats beside it"}
 STAGES |= dict.fromkeys(("fused", "split", "key_pass", "query_pass"), "backward")
+COLUMNS = "forward", "stats", "backward", "stats beside it", "other"
 
 
 def milliseconds_by_kernel(work: Callable[[], Any]) -> collections.Counter[str]:
@@ -47,7 +49,7 @@ def measure(call: Callable[[], Any]) -> dict[str, Any]:
     seconds_each = timing.timer(call)
     seconds_each(1)
     count = 1 + int(1 / seconds_each(1))
-    row: dict[str, Any] = dict.fromkeys(("forward", "stats", "backward", "other"), 0.0)
+    row: dict[str, Any] = dict.fromkeys(COLUMNS, 0.0)
     for name, spent in milliseconds_by_kernel(lambda: seconds_each(count)).items():
         row[next((STAGES[part] for part in STAGES if part in name), "other")] += spent / count
     with ThreadPoolExecutor() as pool:
