@@ -1,7 +1,10 @@
 """A Llama's training step and decoding step, as XLA compiles them for two H100s."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import levattn
@@ -89,9 +92,30 @@ def layer_with_a_detour():
     return described_gpu.Program(jax.jit(both_passes).lower(q, q, q, q).compile())
 
 
+HIDING = (
+    {},
+    {"causal": True},
+    {"bidirectional_window": 9},
+    {"key_ranges": (None, 99)},
+    {"segment_ids": np.zeros((1, 256), "i4")},
+    {"mask": np.tri(256, dtype=bool)},
+)
+
+
+def plans_of_forward_passes():
+    """How many each call of HIDING makes."""
+    sharding = jax.sharding.SingleDeviceSharding(described_gpu.devices(1)[0])
+    q = jax.ShapeDtypeStruct((1, 256, 4, 64), jnp.bfloat16, sharding=sharding)
+    passes = (jax.jit(functools.partial(levattn.attention, backend="flash", **x)) for x in HIDING)
+    compiled = (described_gpu.Program(each.lower(q, q, q).compile()) for each in passes)
+    return [len(program.calls("levattn_hopper_plan")) for program in compiled]
+
+
 @pytest.fixture(scope="module")
 def programs():
-    return described_gpu.compile_in_a_child(training_step, decoding_step, layer_with_a_detour)
+    return described_gpu.compile_in_a_child(
+        training_step, decoding_step, layer_with_a_detour, plans_of_forward_passes
+    )
 
 
 def test_training_runs_our_kernels_on_q_k_and_v_as_they_are_made(programs):
@@ -135,3 +159,7 @@ def test_a_detour_that_is_not_taken_costs_no_transpose(programs):
     ]
     large = [x for c in usual for x in c.values() if x.opcode == "fusion" and x.size == 2**19]
     assert large and [x for x in large if not layer.work_of(x) - MOVES] == []
+
+
+def test_only_a_forward_pass_that_hides_nothing_goes_without_a_plan(programs):
+    assert programs[3] == [0, 1, 1, 1, 1, 1]
