@@ -51,6 +51,7 @@ struct Apart {
 };
 
 // The mask but for its dense part, in memory linear in length whatever the number of documents.
+// In Hopper's forward it is all null if every query sees every key.
 struct Plan {
   const Span* q_spans;   // [batch, q_len]
   const Span* kv_spans;  // [batch, kv_len]; only on a GPU

@@ -219,8 +219,8 @@ __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
   }
 }
 
-// Heads that share their keys would have to add up dk and dv. Up to size 128, the fused kernel is
-// better on few keys, as it loads one item while it computes another.
+// Heads that share their keys would have to add up dk and dv. Up to size 128, few keys are left to
+// the fused kernel, which loads one item while it computes another. That limit is an estimate.
 bool suits(const Demand& demand) {
   constexpr int kLeastKeys = 512;
   const Shape& s = demand.shape;

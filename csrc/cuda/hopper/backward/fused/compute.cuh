@@ -75,7 +75,7 @@ class Compute {
     return false;
   }
 
-  // With the branch at any other point of a step, the loop spills.
+  // A loop that starts at the scores would need one copy of a step, but it spills.
   LEVATTN_INLINE void take_visible_steps() {
     differentiate();
     if (!kSitsOut) dk_.clear(), dv_.clear();

@@ -9,8 +9,7 @@ namespace levattn::cuda::hopper::fused {
 inline constexpr int kChunksAtOnce = LateStats::kThreads / kStatsThreads;
 static_assert(LateStats::kWarpsInChunk * 32 == kStatsThreads);
 
-// The fewest blocks that keep ahead of the items. They leave d_out in L2 for them, and more would
-// run so far ahead that they only crowd it.
+// The fewest blocks that keep ahead of the items. With more, each reads more slowly.
 LEVATTN_INLINE int stayers_for(const Preparation& p, const Schedule& schedule, Totals row) {
   // Microseconds of one SM of an H100. At head size 64 a chunk has half the bytes.
   constexpr float kStep = 2.2f, kChunk = 2.2f;
@@ -72,7 +71,7 @@ __global__ void __launch_bounds__(LateStats::kThreads, 1)
   if (threadIdx.x == 0) late.opening->rounds = rounds;
   count_warp_in(&late.opening->warps, 1);
 
-  // Neighbouring SMs share a path to memory, so those that stay lie apart.
+  // Those that stay lie apart, in case neighbouring SMs share a path to memory.
   const int spacing = late.blocks / stayers;
   if (blockIdx.x % spacing || blockIdx.x / spacing >= stayers) return;
   chunk = opening + blockIdx.x / spacing * kChunksAtOnce + own;

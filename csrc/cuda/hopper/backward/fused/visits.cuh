@@ -73,7 +73,7 @@ LEVATTN_INLINE Totals row_totals(int key_tiles, Visited visited) {
   return sum_over_lanes(own);
 }
 
-// Of up to 32 rows, spread over the batch. A whole warp runs this.
+// Of up to 32 rows, at equal steps. A whole warp runs this.
 LEVATTN_INLINE Totals mean_totals(const Shape& shape, const Workspace& work) {
   const int rows = min(shape.batch, 32), lane = lane_index();
   const Totals sum =

@@ -52,8 +52,8 @@ class Compute {
     sum_.clear();
   }
 
-  // A block sums its own columns, and takes d_out from shared memory. That leaves little L1 cache,
-  // so few loads can be in flight.
+  // Loads from global memory are slow here, so a block sums only its own columns, and takes d_out
+  // from shared memory.
   LEVATTN_INLINE void make_stats() {
     const Shape& shape = p_.call.shape;
     const Origin at[2] = {own_rows().own_row(0), own_rows().own_row(1)};
@@ -71,6 +71,7 @@ class Compute {
       }
     });
     store_stats(row_stats_, shape, p_.arrays.stats, own_rows(), p_.extent.positions);
+    // That store has used the sum, as a product does in a step.
     if constexpr (Pass::kPaired) halves<true>().release();
   }
 
