@@ -171,9 +171,6 @@ void run_forward(Arguments& arguments, Stream stream) {
   ForwardArrays arrays = read_forward_arrays(arguments, call);
   if (arrays.shifts) arrays.shifted_rows = read_shifted_rows(arguments, call);
   void* workspace = arguments.finish(kFamily.forward_bytes(demand_of(call)));
-  if (arrays.shifts && !kFamily.clears_shifted_rows) {
-    stream.clear(arrays.shifted_rows, call.shape.batch * sizeof(int));
-  }
   kFamily.forward(call, arrays, workspace, stream);
   if (call.plan.apart.counts) strays::forward(call, arrays, stream);
 }

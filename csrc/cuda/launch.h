@@ -29,6 +29,11 @@ using Backward = void(const Call&, const BackwardArrays&, const Demand&, void* w
 
 using PagedAttention = void(const PagedCall&, void* workspace, Stream);
 
+// Forward only ever sets these flags.
+inline void clear_shifted_rows(const Call& call, const ForwardArrays& arrays, Stream stream) {
+  if (arrays.shifts) stream.clear(arrays.shifted_rows, call.shape.batch * sizeof(int));
+}
+
 // The kernels for one generation of GPUs.
 struct Family {
   WorkspaceBytes* forward_bytes;
@@ -38,7 +43,6 @@ struct Family {
   int largest_size = kMaxHeadSize;
   // Whether `backward` can fill `BackwardArrays::bias_sums` and `d_bias`.
   bool (*sums_bias)(const Shape&) = [](const Shape&) { return false; };
-  bool clears_shifted_rows = false;  // or else the caller of `forward` does
 };
 
 namespace hopper {
@@ -72,13 +76,8 @@ namespace paged {
 WorkspaceBytes workspace_bytes;
 }  // namespace paged
 
-inline constexpr Family kHopper{hopper::forward_bytes,
-                                hopper::forward,
-                                hopper::backward_bytes,
-                                hopper::backward,
-                                2 * kMaxHeadSize,
-                                hopper::sums_bias,
-                                true};
+inline constexpr Family kHopper{hopper::forward_bytes, hopper::forward,  hopper::backward_bytes,
+                                hopper::backward,      2 * kMaxHeadSize, hopper::sums_bias};
 // For every GPU from sm_80 on.
 inline constexpr Family kAmpere{ampere::forward_bytes, ampere::forward, ampere::backward_bytes,
                                 ampere::backward};

@@ -4,6 +4,7 @@
 
 #include "call.h"
 #include "cuda/ampere/product.cuh"
+#include "cuda/attention/variants.cuh"
 
 namespace levattn::cuda::ampere {
 
@@ -23,6 +24,11 @@ struct Chunk {
   }
   LEVATTN_INLINE uint32_t address(int key, int piece) const {
     return shared_address(bytes) + offset(key, piece);
+  }
+  // The address that many keys and pieces on, in fewer instructions. `keys` shares no bit with the
+  // first key's number, and `pieces` is a multiple of 8.
+  static LEVATTN_INLINE uint32_t further(uint32_t address, int keys, int pieces) {
+    return (address ^ keys % 8 * 16) + keys * kRowBytes + pieces * 16;
   }
   LEVATTN_INLINE const Element* at(int key, uint32_t column) const {
     constexpr int kEach = 16 / sizeof(Element);
@@ -134,9 +140,7 @@ struct WideProducts {
 // Calls `use(std::type_identity<Products>)` for the least size that holds these heads.
 template <template <class, int> class Products, class Element, class Use>
 void with_sized_products(int size, Use use) {
-  if (size <= 64) return use(std::type_identity<Products<Element, 64>>{});
-  if (size <= 128) return use(std::type_identity<Products<Element, 128>>{});
-  use(std::type_identity<Products<Element, 256>>{});
+  with_size(size, [&](auto least) { use(std::type_identity<Products<Element, least>>{}); });
 }
 
 // The same for queries and keys of one dtype.

@@ -158,6 +158,7 @@ size_t forward_bytes(const Demand& demand) {
 void forward(const Call& call, const ForwardArrays& whole, void* workspace, Stream stream) {
   using namespace forward_pass;
   const Shape& s = call.shape;
+  clear_shifted_rows(call, whole, stream);
   const auto launch = [&]<class Tiles>(Tiles tiles) {
     const Workspace work(tiles, demand_of(call), workspace);
     const ForwardArrays& arrays = work.parts.written(whole);

@@ -81,11 +81,15 @@ bool fits(const Shape& shape) {
 // Calls `use(std::integral_constant<int, size>)` with the least of three sizes that holds the
 // heads.
 template <class Use>
-void with_size(const Shape& shape, Use use) {
-  const int size = std::max(shape.head_size, shape.value_size);
+void with_size(int size, Use use) {
   if (size <= 64) return use(std::integral_constant<int, 64>{});
   if (size <= 128) return use(std::integral_constant<int, 128>{});
   use(std::integral_constant<int, 256>{});
+}
+
+template <class Use>
+void with_size(const Shape& shape, Use use) {
+  with_size(std::max(shape.head_size, shape.value_size), use);
 }
 
 template <class Tiles, class... Larger, class Use>

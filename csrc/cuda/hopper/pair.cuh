@@ -24,11 +24,6 @@ struct HalfTile : Tile<kRows, kColumns> {
 template <bool kPaired, int kRows, int kColumns>
 using BlockTile = std::conditional_t<kPaired, HalfTile<kRows, kColumns>, Tile<kRows, kColumns>>;
 
-// After this, each block may use the other's barriers. All threads of both run it.
-LEVATTN_INLINE void meet_partner() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-
 LEVATTN_INLINE uint32_t in_partner(uint32_t address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(place_in_pair() ^ 1));
   return address;

@@ -7,6 +7,7 @@
 #include "call.h"
 #include "cuda/attention/variants.cuh"
 #include "cuda/hopper/pair.cuh"
+#include "cuda/primitives/cluster.cuh"
 #include "cuda/primitives/host.cuh"
 #include "cuda/primitives/section_order.h"
 
@@ -38,7 +39,7 @@ LEVATTN_INLINE Shared& initialised_shared_memory() {
     shared.init();
     publish_shared_writes();
   }
-  kPaired ? meet_partner() : __syncthreads();
+  kPaired ? meet_cluster() : __syncthreads();  // a pair uses each other's barriers
   return shared;
 }
 

@@ -83,14 +83,15 @@ class Warp {
     const uint32_t slot_bytes = 2 * call.kv_heads * half_bytes;
     const char* head = static_cast<const char*>(call.cache) + 2 * kv_head_ * half_bytes;
     constexpr int kHalfPieces = Keys::kHalfBytes / 16, kPieces = 2 * kHalfPieces;
+    const uint32_t to = target.address(lane_index() / kPieces, lane_index() % kPieces);
     LEVATTN_UNROLLED(i, kKeys * kPieces / 32) {
       const int key = 32 * i / kPieces + lane_index() / kPieces;
       const int piece = 32 * i % kPieces + lane_index() % kPieces;
       const int slot = __shfl_sync(kAllLanes, own_slot, key), within = piece % kHalfPieces * 16;
       const bool real = slot >= 0 && within < half_bytes;
       const char* source = head + (piece / kHalfPieces * half_bytes + within);
-      ampere::copy_chunk(target.address(key, piece), source + uint64_t{uint32_t(slot)} * slot_bytes,
-                         real);
+      ampere::copy_chunk(Keys::further(to, 32 * i / kPieces, 32 * i % kPieces),
+                         source + uint64_t{uint32_t(slot)} * slot_bytes, real);
     }
   }
 

@@ -4,7 +4,7 @@
 // A warp first computes dq for 16 queries, and leaves their weights and the scores' gradient in
 // shared memory. From those it then adds to dk and dv for 16 keys.
 #include "cuda/ampere/block.cuh"
-#include "cuda/ampere/product.cuh"
+#include "cuda/ampere/differentiate.cuh"
 #include "cuda/attention/gradient_parts.cuh"
 #include "cuda/attention/key_parts.h"
 #include "cuda/attention/own_stats.cuh"
@@ -101,12 +101,8 @@ class Warp {
         const auto gradient = score_gradient<kWarpRows>(
             logits<Variant>(p_.call, p_.scale, mask_, {n * kWarpRows}, [&] { return place; }),
             stats, p_.arrays.query_factors);
-        Fragment<kWarpRows> s[1], dp[1];
-        dots<T>(s, left_operands(own_.q, 0), strips_[n].k);
-        dots<T>(dp, left_operands(own_.d_out, 0), strips_[n].v);
-        gradient.compute(s[0], dp[0], [] {});
-        weights.pack(s[0].x);
-        ds[0].pack(dp[0].x);
+        ampere::differentiate(gradient, own_.q, own_.d_out, strips_[n].k, strips_[n].v, weights,
+                              ds[0]);
         add_weighted(dq, ds, strips_[n].k);
       }
       own_.weights[n].store(weights.x);

@@ -5,7 +5,7 @@
 // Of each chunk a warp takes 16 keys, and finishes their dk and dv. It leaves the scores' gradient
 // in shared memory, from which it then adds to dq for a strip of 16 rows.
 #include "cuda/ampere/block.cuh"
-#include "cuda/ampere/product.cuh"
+#include "cuda/ampere/differentiate.cuh"
 #include "cuda/attention/gradient_parts.cuh"
 #include "cuda/attention/key_parts.h"
 #include "cuda/attention/own_stats.cuh"
@@ -148,12 +148,7 @@ class Warp {
       const auto gradient = score_gradient<kWarpRows>(
           logits<Variant>(p_.call, p_.scale, mask, {first_key}, [&] { return place; }),
           RowStats{{upper.lse, lower.lse}, {upper.delta, lower.delta}}, p_.arrays.query_factors);
-      Fragment<kWarpRows> s[1], dp[1];
-      dots<T>(s, left_operands(strip.q, 0), k);
-      dots<T>(dp, left_operands(strip.d_out, 0), shared_.v[warp_]);
-      gradient.compute(s[0], dp[0], [] {});
-      weights.pack(s[0].x);
-      ds.pack(dp[0].x);
+      ampere::differentiate(gradient, strip.q, strip.d_out, k, shared_.v[warp_], weights, ds);
     }
     strip.weights[warp_].store(weights.x);
     strip.ds[warp_].store(ds.x);

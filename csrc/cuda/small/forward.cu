@@ -10,6 +10,7 @@
 #include "cuda/attention/outputs.cuh"
 #include "cuda/attention/softmax.cuh"
 #include "cuda/launch.h"
+#include "cuda/primitives/cluster.cuh"
 #include "cuda/small/key_cut.h"
 #include "cuda/small/merge.cuh"
 #include "cuda/small/spans.cuh"
@@ -151,18 +152,21 @@ class Warp {
     out_.clear();
   }
 
+  // A copy's addresses are small steps from the lane's first. Worked out afresh, they would be
+  // nearly half of a chunk's instructions.
   LEVATTN_INLINE void start_loading(Keys& target, int first_key) const {
-    constexpr int kEach = 16 / sizeof(T);
-    LEVATTN_UNROLLED(half, 2) {
+    constexpr int kEach = 16 / sizeof(T), kKeysAtOnce = std::max(32 / kHalfPieces, 1);
+    const int own_key = lane_index() / kHalfPieces, own_piece = lane_index() % kHalfPieces;
+    const uint32_t to = target.address(own_key, own_piece);
+    LEVATTN_UNROLLED(half, 2) LEVATTN_UNROLLED(pass, ceil_div(kHalfPieces, 32)) {
       const Array& array = half ? p_.v : p_.k;
-      const T* first = array.row<T>({place_.batch, first_key, kv_head_});
-      const int stride = array.heads * array.size;
-      LEVATTN_UNROLLED(i, kKeys * kHalfPieces / 32) {
-        const int key = 32 * i / kHalfPieces + lane_index() / kHalfPieces;
-        const int piece = 32 * i % kHalfPieces + lane_index() % kHalfPieces;
-        ampere::copy_chunk(target.address(key, half * kHalfPieces + piece),
-                           first + (key * stride + piece * kEach),
-                           first_key + key < hull_.end && piece * kEach < array.size);
+      const int column = (32 * pass + own_piece) * kEach;
+      const int keys_left = column < array.size ? hull_.end - first_key - own_key : 0;
+      const T* from = array.row<T>({place_.batch, first_key + own_key, kv_head_}) + column;
+#pragma unroll
+      for (int key = 0; key < kKeys; key += kKeysAtOnce, from += kKeysAtOnce * array.row_stride()) {
+        ampere::copy_chunk(Keys::further(to, key, half * kHalfPieces + 32 * pass), from,
+                           key < keys_left);
       }
     }
     bring_to_l1(p_.call.mask, 1, first_key);
@@ -300,6 +304,7 @@ size_t forward_bytes(const Demand& demand) {
 }
 
 void forward(const Call& call, const ForwardArrays& whole, void* workspace, Stream stream) {
+  clear_shifted_rows(call, whole, stream);
   const int size = std::max(call.shape.head_size, call.shape.value_size);
   ampere::with_products(call.dtype, size, [&]<class Products>(std::type_identity<Products>) {
     forward_pass::launch<Products>(call, whole, workspace, stream);

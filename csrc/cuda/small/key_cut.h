@@ -59,7 +59,7 @@ struct KeyCut {
   static int team_for(int keys, int blocks_for_an_sm, const Traits& kernel) {
     const int one_wave = std::min({ceil_div(kernel.busy_warps, blocks_for_an_sm),
                                    kernel.most_warps / blocks_for_an_sm, keys / kLeastKeys});
-    const int waves = std::min(kernel.most_warps / 3, keys / (4 * kLeastKeys));
+    const int waves = std::min(kernel.most_warps / 2, keys / (4 * kLeastKeys));
     return std::max({one_wave, 2 * blocks_for_an_sm >= kernel.most_warps ? waves : 0, 1});
   }
 

@@ -1,7 +1,7 @@
 // The backward pass for the strays that the plan has set apart. An item is a tile of keys and gives
 // dk and dv, or a tile of queries and gives dq. Both compute the scores, so no sum leaves a block.
+#include "cuda/ampere/differentiate.cuh"
 #include "cuda/attention/backward_params.cuh"
-#include "cuda/attention/score_gradient.cuh"
 #include "cuda/launch.h"
 #include "cuda/strays/tiles.cuh"
 
@@ -110,12 +110,8 @@ class Block {
     const auto gradient = score_gradient<kStep>(
         logits<Variant>(p_.call, p_.scale, rows_.mask, {first_key}, [&] { return rows_.place(); }),
         stats_, p_.arrays.query_factors);
-    Fragment<kStep> s[1], dp[1];
-    dots<T>(s, left_operands(shared_.q[warp_], 0), shared_.k[step]);
-    dots<T>(dp, left_operands(shared_.d_out[warp_], 0), shared_.v[step]);
-    gradient.compute(s[0], dp[0], [] {});
-    weights.pack(s[0].x);
-    ds.pack(dp[0].x);
+    ampere::differentiate(gradient, shared_.q[warp_], shared_.d_out[warp_], shared_.k[step],
+                          shared_.v[step], weights, ds);
     return true;
   }
 

@@ -37,10 +37,10 @@ LEVATTN_INLINE Division divide_stats(const Preparation& p, int fused_blocks, int
   __syncthreads();
   if (warp_index() * 32 < fused_blocks) {
     const Shape& shape = p.call.shape;
-    const Schedule schedule = make_schedule(shape, p.work, fused_blocks);
+    const Totals row = mean_totals(shape, p.work);
+    const Schedule schedule = Schedule::of(shape, p.work, row, fused_blocks);
     const Item item = schedule.item<false>(shape, p.work, threadIdx.x);
     if (item.steps() > 0) atomicMax(&division.opening_rounds, item.stats_round(p.work) + 1);
-    const Totals row = mean_totals(shape, p.work);
     if (threadIdx.x == 0) division.stayers = stayers_for(p, schedule, row);
   }
   __syncthreads();
