@@ -200,10 +200,8 @@ def test_float32_gives_stocks_results(family, backend):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.thorough
 def test_a_fused_backend_errs_no_more_than_twice_stocks_bfloat16(family, backend):
-    if backend == "cudnn" and family in ("gemma2", "sinks"):
-        with pytest.raises(
-            levattn.BackendUnavailableError, match=r"has no (soft cap|attention sinks)"
-        ):
+    if backend == "cudnn" and family == "gemma2":
+        with pytest.raises(levattn.BackendUnavailableError, match="has no soft cap"):
             through(backend, family, "bfloat16")
         return
     got = through(backend, family, "bfloat16")
