@@ -42,6 +42,24 @@ def test_a_target_that_is_gone_is_reported_and_harms_nothing(monkeypatch):
     assert patching.outcomes.pop(gone).startswith("not applied")
 
 
+@pytest.mark.parametrize("fails_once", [False, True])
+def test_a_module_whose_import_loads_the_plugin_is_patched(monkeypatch, tmp_path, fails_once):
+    patch = patching.Patch("half_imported:Model.method", "runs:main", "")
+    steps = [lambda: patching.apply([patch])] + [lambda: 1 / 0] * fails_once
+    source = "import early\nwhile early.steps: early.steps.pop(0)()\n"
+    (tmp_path / "half_imported.py").write_text(source + "class Model:\n  def method(self): ...\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "early", types.SimpleNamespace(steps=steps))
+    monkeypatch.setattr(patching, "_patches", [])
+    monkeypatch.setattr(patching, "outcomes", {})
+    if fails_once:
+        with pytest.raises(ZeroDivisionError):
+            importlib.import_module(patch.module)
+    importlib.import_module(patch.module)
+    assert hasattr(sys.modules.pop(patch.module).Model.method, "levattn_stock")
+    assert patching.outcomes == {patch: "applied"}
+
+
 def test_a_module_that_is_the_main_program_is_patched_when_its_run_starts(monkeypatch):
     import levanter.config
 

@@ -1,5 +1,6 @@
 """Waits for a module to be imported."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,30 @@ from typing import Any
 
 def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
     """Calls `callback` with the module `name` once it has been imported: now, if it already was."""
-    if name in sys.modules:
-        callback(sys.modules[name])
-    else:
+    if name not in sys.modules:
         sys.meta_path.insert(0, _Watch(name, callback))
+        return
+    module = importlib.import_module(name)  # waits, if another thread is importing it
+    if getattr(module.__spec__, "_initializing", False):
+        _after_loading(module.__spec__, lambda: after_import(name, callback))
+    else:
+        callback(module)
+
+
+def _after_loading(spec: Any, then: Callable[[], None]) -> None:
+    """For a module whose own imports have led here, and which lacks most of its names so far.
+
+    Its loader is already running. All that shows its end is importlib's flag on the spec.
+    """
+    plain = type(spec)
+
+    def set_attribute(self: Any, name: str, value: object) -> None:
+        plain.__setattr__(self, name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = plain
+            then()
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
 
 
 @dataclass(eq=False)
