@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import attention
-import kernels
+import kernel_times
 import levattn
 import timing
 from everyday_calls import EVERYDAY, SWEEP, Call
@@ -94,7 +94,9 @@ def measure(runs: dict[str, Any], drawn: Any, options: argparse.Namespace) -> tu
     words = [f"{name} {1000 * time / CHAIN:.3f}" for name, time in seconds.items()]
     line = f"{ratio:.2f}  {'  '.join(words)}  ({distance(firsts[-1], firsts[0]):.0e})"
     if options.profile:
-        spent = kernels.milliseconds_by_kernel(lambda: jax.block_until_ready(calls["levattn"]()))
+        spent = kernel_times.milliseconds_by_kernel(
+            lambda: jax.block_until_ready(calls["levattn"]())
+        )
         line += "".join(f"\n{ms / CHAIN:34.3f}  {n[:100]}" for n, ms in spent.most_common(6))
     return ratio, line
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import kernels
+import kernel_times
 import levattn
 
 
@@ -143,7 +143,9 @@ def gaps_to_training(engine: Any, requests: list[Any]) -> np.ndarray:
 def busiest_kernels(engine: Any, requests: list[Any]) -> list[tuple[str, float]]:
     """Each with its milliseconds over the whole job."""
     spent: collections.Counter[str] = collections.Counter()
-    for kernel, ms in kernels.milliseconds_by_kernel(lambda: engine.generate(requests)).items():
+    for kernel, ms in kernel_times.milliseconds_by_kernel(
+        lambda: engine.generate(requests)
+    ).items():
         for name in ("all kernels", "levattn" if "levattn" in kernel else kernel[:60]):
             spent[name] += ms
     return [*spent.most_common(16), ("levattn", spent["levattn"])]

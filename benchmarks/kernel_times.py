@@ -1,6 +1,6 @@
 """Where `flash` spends a forward and backward pass on a GPU, and the clock that the card holds.
 
-python benchmarks/kernels.py snowball-64k-packed one-key-head
+python benchmarks/kernel_times.py snowball-64k-packed one-key-head
 """
 
 import argparse
