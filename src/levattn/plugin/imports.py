@@ -28,7 +28,7 @@ def _after_loading(spec: Any, then: Callable[[], None]) -> None:
     plain = type(spec)
 
     def set_attribute(self: Any, name: str, value: object) -> None:
-        plain.__setattr__(self, name, value)
+        object.__setattr__(self, name, value)
         if name == "_initializing" and not value:
             self.__class__ = plain
             then()
