@@ -8,6 +8,7 @@
 #include "cuda/attention/gradient_parts.cuh"
 #include "cuda/attention/key_parts.h"
 #include "cuda/attention/own_stats.cuh"
+#include "cuda/hopper/backward/input_maps.cuh"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/clear_rows.cuh"
 #include "cuda/hopper/persistent.cuh"
@@ -33,7 +34,8 @@ using Size128 = Tiling<128>;
 using Size256 = Tiling<256>;
 
 struct Params {
-  CUtensorMap q, k, v, d_out, dk, dv;
+  InputMaps inputs;
+  CUtensorMap dk, dv;
   Call call;
   BackwardArrays arrays;
   LogitScale scale;
@@ -79,8 +81,8 @@ struct Item {
 template <class Tiles>
 LEVATTN_INLINE void move_tiles(const Params& p, Shared<Tiles>& shared, const Item& item) {
   constexpr int kSlots = Tiles::kSlots;
-  load_tile(shared.q, p.q, item.queries(), shared.queries_loaded, sizeof(shared.d_out));
-  load_expected_tile(shared.d_out, p.d_out, item.queries(), shared.queries_loaded);
+  load_tile(shared.q, p.inputs.q, item.queries(), shared.queries_loaded, sizeof(shared.d_out));
+  load_expected_tile(shared.d_out, p.inputs.d_out, item.queries(), shared.queries_loaded);
 #pragma unroll 1
   for (int tile = 0; tile < item.tiles + kSlots; ++tile) {
     const Cursor<kSlots> at(tile);
@@ -96,8 +98,8 @@ LEVATTN_INLINE void move_tiles(const Params& p, Shared<Tiles>& shared, const Ite
       wait_stores_read();
     }
     if (tile >= item.tiles) continue;
-    load_tile(slot.k, p.k, item.keys(tile), loaded, sizeof(slot.v));
-    load_expected_tile(slot.v, p.v, item.keys(tile), loaded);
+    load_tile(slot.k, p.inputs.k, item.keys(tile), loaded, sizeof(slot.v));
+    load_expected_tile(slot.v, p.inputs.v, item.keys(tile), loaded);
   }
 }
 
@@ -240,10 +242,7 @@ void launch(const Call& call, const BackwardArrays& arrays, void* workspace, Str
   const Shape& s = call.shape;
   const GradientArrays gradients(call, arrays);
   Carver carver(workspace);
-  const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
-                      .k = tensor_map(like_k(s, call.k), kKeys),
-                      .v = tensor_map(like_v(s, call.v), kKeys),
-                      .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
+  const Params params{.inputs = InputMaps::of(call, arrays, Tiles::kQueries, kKeys),
                       .dk = tensor_map(gradients.dk, kKeys),
                       .dv = tensor_map(gradients.dv, kKeys),
                       .call = call,

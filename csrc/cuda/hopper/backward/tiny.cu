@@ -6,11 +6,11 @@
 // called qk, and those of their cotangent are called values.
 #include "cuda/attention/gradient_parts.cuh"
 #include "cuda/attention/variants.cuh"
+#include "cuda/hopper/backward/input_maps.cuh"
 #include "cuda/hopper/backward/launch.h"
 #include "cuda/hopper/backward/load_stats.cuh"
 #include "cuda/hopper/clear_rows.cuh"
 #include "cuda/hopper/product.cuh"
-#include "cuda/hopper/ptx/tensor_map.cuh"
 
 namespace levattn::cuda::hopper::tiny {
 namespace {
@@ -21,7 +21,7 @@ constexpr int kSide = kWarpgroupRows;
 constexpr int kMostColumns = 128;
 
 struct Params {
-  CUtensorMap q, k, v, d_out;
+  InputMaps inputs;
   Call call;
   GradientArrays gradients;
   KeyGradientParts parts;
@@ -159,8 +159,8 @@ class Block {
   LEVATTN_INLINE void load(Tiles& tiles, bool of_queries, Origin at, Barrier& loaded,
                            int other_bytes) {
     loaded.arrive_expecting(sizeof(Tiles) + other_bytes);
-    load_expected_tile(tiles.qk, of_queries ? p_.q : p_.k, at, loaded);
-    load_expected_tile(tiles.values, of_queries ? p_.d_out : p_.v, at, loaded);
+    load_expected_tile(tiles.qk, of_queries ? p_.inputs.q : p_.inputs.k, at, loaded);
+    load_expected_tile(tiles.values, of_queries ? p_.inputs.d_out : p_.inputs.v, at, loaded);
   }
 
   LEVATTN_INLINE int group() const { return p_.call.shape.heads / p_.call.shape.kv_heads; }
@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, kSize == 64 ? 3 : 2)
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
   if (threadIdx.x == 0) {
-    prefetch_maps(p.q, p.k, p.v, p.d_out);
+    prefetch_maps(p.inputs.q, p.inputs.k, p.inputs.v, p.inputs.d_out);
     shared.own_loaded.init(1);
     for (Barrier& loaded : shared.loaded) loaded.init(1);
     publish_shared_writes();
@@ -256,10 +256,7 @@ size_t workspace_bytes(const Demand& demand) {
 void backward(const Call& call, const BackwardArrays& arrays, void* workspace, Stream stream) {
   const Shape& s = call.shape;
   Carver carver(workspace);
-  const Params params{.q = tensor_map(like_q(s, call.q), kSide),
-                      .k = tensor_map(like_k(s, call.k), kSide),
-                      .v = tensor_map(like_v(s, call.v), kSide),
-                      .d_out = tensor_map(like_out(s, arrays.d_out), kSide),
+  const Params params{.inputs = InputMaps::of(call, arrays, kSide, kSide),
                       .call = call,
                       .gradients = {call, arrays},
                       .parts = {carver, s, parts_of_group(s)},

@@ -31,7 +31,8 @@ LEVATTN_INLINE void run_block(const Params& params) {
 template <class Tiles, class Variant>
 __global__ void __launch_bounds__(block_threads(kWarpgroups), 1)
     kernel(const __grid_constant__ Params p) {
-  if (threadIdx.x == 32) prefetch_maps(p.q, p.k, p.v, p.d_out, p.dq, p.dk, p.dv);
+  if (threadIdx.x == 32)
+    prefetch_maps(p.inputs.q, p.inputs.k, p.inputs.v, p.inputs.d_out, p.dq, p.dk, p.dv);
   const Call& call = p.call;
   if constexpr (std::is_same_v<typename Variant::T, __nv_bfloat16> && !Variant::kExtras) {
     const auto is_unusual = [&](int b) {
@@ -134,10 +135,7 @@ void launch(const Call& call, const BackwardArrays& arrays, const Demand& demand
   carving.work.is_one_wave = queue.blocks == most_items && !call.beside_traffic;
   if (carving.work.is_one_wave) queue.deal(1, most_items);
   carving.work.late.blocks = late_stats_blocks(s, most_items);
-  const Params params{.q = tensor_map(like_q(s, call.q), Tiles::kQueries),
-                      .k = tensor_map(like_k(s, call.k), kKeys),
-                      .v = tensor_map(like_v(s, call.v), kKeys),
-                      .d_out = tensor_map(like_out(s, arrays.d_out), Tiles::kQueries),
+  const Params params{.inputs = InputMaps::of(call, arrays, Tiles::kQueries, kKeys),
                       .dq = tensor_map(gradients.dq, kWarpgroupRows),
                       .dk = tensor_map(gradients.dk, kWarpgroupRows),
                       .dv = tensor_map(gradients.dv, kWarpgroupRows),

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/hopper/backward/fused/schedule.h"
+#include "cuda/hopper/backward/input_maps.cuh"
 #include "cuda/hopper/backward/load_stats.cuh"
 #include "cuda/hopper/persistent.cuh"
 #include "cuda/hopper/product.cuh"
@@ -42,7 +43,8 @@ struct alignas(1024) ShareBuffer {
 };
 
 struct Params {
-  CUtensorMap q, k, v, d_out, dq, dk, dv;
+  InputMaps inputs;
+  CUtensorMap dq, dk, dv;
   Call call;
   const float* stats;
   const uint16_t* query_factors;

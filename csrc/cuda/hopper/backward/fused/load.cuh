@@ -56,12 +56,12 @@ class Loader {
   // The loads are in the order in which their slots come free.
   LEVATTN_INLINE void load_item(const Item& item) {
     const Origin keys{item.batch, item.key_tile * kKeys, item.key_head};
-    prefetch_tile<typename Memory::Keys>(p_.k, keys);
-    prefetch_tile<typename Memory::Keys>(p_.v, keys);
+    prefetch_tile<typename Memory::Keys>(p_.inputs.k, keys);
+    prefetch_tile<typename Memory::Keys>(p_.inputs.v, keys);
     await_stats(item);
     load_step(item, 0);
-    load_tile(shared_.v[kv_at_.slot()], p_.v, keys, shared_.v_ring.claim(kv_at_));
-    load_tile(shared_.k[kv_at_.slot()], p_.k, keys, shared_.k_ring.claim(kv_at_));
+    load_tile(shared_.v[kv_at_.slot()], p_.inputs.v, keys, shared_.v_ring.claim(kv_at_));
+    load_tile(shared_.k[kv_at_.slot()], p_.inputs.k, keys, shared_.k_ring.claim(kv_at_));
     kv_at_.advance();
 #pragma unroll 1
     for (int index = 1; index < item.steps(); ++index) load_step(item, index);
@@ -80,10 +80,11 @@ class Loader {
     Barrier& loaded = shared_.q_ring.claim(q_at_);
     shared_.steps[q_at_.slot()] = {
         at.position, at.head, visit.share, visit.partial, {sight(0), sight(1)}};
-    load_tile(shared_.q[q_at_.slot()], p_.q, at, loaded, sizeof(stats));
+    load_tile(shared_.q[q_at_.slot()], p_.inputs.q, at, loaded, sizeof(stats));
     load_stats(stats, p_.stats, p_.call.shape, at, loaded);
-    prefetch_tile<typename Memory::Queries>(p_.d_out, at);  // its slot comes free later
-    load_tile(shared_.d_out[d_out_at_.slot()], p_.d_out, at, shared_.d_out_ring.claim(d_out_at_));
+    prefetch_tile<typename Memory::Queries>(p_.inputs.d_out, at);  // its slot comes free later
+    load_tile(shared_.d_out[d_out_at_.slot()], p_.inputs.d_out, at,
+              shared_.d_out_ring.claim(d_out_at_));
     q_at_.advance();
     d_out_at_.advance();
   }
